@@ -1,0 +1,44 @@
+"""The `dra-gpu` command. Each subcommand is a module, imported only when it is called."""
+
+import importlib
+import sys
+
+import click
+
+from dra_gpu.core.errors import DraGpuError, InputError
+
+COMMANDS = {
+    "run": "Serve this node's GPUs to Kubernetes.",
+    "inspect": "Print the devices that `run` would publish.",
+    "demo": "Run GPU pods on a throw-away cluster with simulated GPUs.",
+    "sim": "Create simulated GPUs and inject faults.",
+}
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"dra_gpu.cli.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="dra-gpu")
+def group() -> None:
+    """A Kubernetes Dynamic Resource Allocation driver for NVIDIA GPUs."""
+
+
+def main() -> None:
+    try:
+        group()
+    except DraGpuError as error:
+        click.echo(f"dra-gpu: {error}", err=True)
+        sys.exit(2 if isinstance(error, InputError) else 1)

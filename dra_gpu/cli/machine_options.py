@@ -1,0 +1,66 @@
+"""The options that say which machine a command looks at."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dra_gpu.core.errors import InputError
+from dra_gpu.node.machine import Machine
+
+FOLDER = click.Path(file_okay=False, path_type=Path)
+# Where NVIDIA's manifests mount the driver root without naming it in a variable.
+USUAL_MOUNT = Path("/driver-root")
+
+
+def choose_machine(
+    driver_root: Path | None, host_driver_root: Path | None, host_root: Path, simulate: Path | None
+) -> Machine:
+    if simulate:
+        if driver_root or host_driver_root:
+            raise InputError("--simulate is its own driver root. Leave out --driver-root and --host-driver-root.")
+        from dra_gpu.sim.machine import simulated_machine
+
+        return simulated_machine(simulate.absolute(), host_root)
+    driver_root = driver_root or _path_from("DRIVER_ROOT_CTR_PATH", "CONTAINER_DRIVER_ROOT")
+    host_driver_root = host_driver_root or _path_from("NVIDIA_DRIVER_ROOT", "HOST_DRIVER_ROOT")
+    if driver_root is None:
+        if host_driver_root is None:
+            raise InputError(
+                "no driver root given. Pass --driver-root / for a driver installed on this machine, "
+                "or --simulate DIR for GPUs made by `dra-gpu sim create`."
+            )
+        driver_root = USUAL_MOUNT if USUAL_MOUNT.is_dir() else host_driver_root
+    driver_root = driver_root.absolute()
+    if host_driver_root is None and driver_root == USUAL_MOUNT:
+        host_driver_root = Path("/")
+    command = (sys.executable, "-P", "-m", "dra_gpu.node.nvml", str(driver_root))
+    return Machine(driver_root, (host_driver_root or driver_root).absolute(), host_root, nvml_command=command)
+
+
+def _path_from(*variables: str) -> Path | None:
+    return next((Path(os.environ[name]) for name in variables if os.environ.get(name)), None)
+
+
+def machine_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options to a command, and pass it their result as `machine`."""
+
+    @click.option(
+        "--driver-root", "--container-driver-root", type=FOLDER, help="The NVIDIA driver's files, seen from here."
+    )
+    @click.option(
+        "--host-driver-root", "--nvidia-driver-root", type=FOLDER, help="The same folder, seen from the host."
+    )
+    @click.option("--host-root", type=FOLDER, default="/", envvar="HOST_ROOT", help="The host's /, seen from here.")
+    @click.option("--simulate", type=FOLDER, help="Use the simulated GPUs in this folder.")
+    @functools.wraps(command)
+    def with_machine(
+        driver_root: Path | None, host_driver_root: Path | None, host_root: Path, simulate: Path | None, **rest: Any
+    ) -> None:
+        command(machine=choose_machine(driver_root, host_driver_root, host_root, simulate), **rest)
+
+    return with_machine

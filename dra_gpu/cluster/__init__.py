@@ -1,0 +1,1 @@
+"""The API server: slices, this node, its pods and Events."""

@@ -1,0 +1,50 @@
+"""What the runtime adds to a container."""
+
+from dataclasses import dataclass
+
+READ_ONLY = ("ro", "nosuid", "nodev", "rbind", "rprivate")
+WRITABLE = ("nosuid", "nodev", "rbind", "rprivate", "noexec")
+
+
+@dataclass(frozen=True)
+class DeviceNode:
+    path: str
+    host_path: str | None  # None: the host has no such file, and the runtime creates it from the numbers
+    major: int
+    minor: int
+    file_mode: int = 0o666
+    gid: int = 0
+
+
+@dataclass(frozen=True)
+class Mount:
+    host_path: str
+    container_path: str
+    options: tuple[str, ...] = READ_ONLY
+
+
+@dataclass(frozen=True)
+class Hook:
+    """A `createContainer` hook. `env` is never empty, or the hook would inherit the image's."""
+
+    path: str
+    args: tuple[str, ...]
+    env: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ContainerEdits:
+    env: tuple[str, ...] = ()  # NAME=value
+    device_nodes: tuple[DeviceNode, ...] = ()
+    mounts: tuple[Mount, ...] = ()
+    hooks: tuple[Hook, ...] = ()
+    additional_gids: tuple[int, ...] = ()
+
+    def __add__(self, other: "ContainerEdits") -> "ContainerEdits":
+        return ContainerEdits(
+            tuple(dict.fromkeys(self.env + other.env)),
+            tuple(dict.fromkeys(self.device_nodes + other.device_nodes)),
+            tuple(dict.fromkeys(self.mounts + other.mounts)),
+            tuple(dict.fromkeys(self.hooks + other.hooks)),
+            tuple(dict.fromkeys(self.additional_gids + other.additional_gids)),
+        )

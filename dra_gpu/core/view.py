@@ -1,0 +1,47 @@
+"""Everything that slices, device lists and labels are derived from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dra_gpu.core.gpu import Fault, Inventory
+from dra_gpu.core.holdings import Api, Holding
+
+
+@dataclass(frozen=True)
+class GpuPolicy:
+    """What the first matching `gpus:` rule says about one GPU."""
+
+    exclude: bool = False
+    apis: frozenset[Api] = frozenset(("dra", "legacy"))
+    mig: Literal["static", "dynamic"] = "static"
+    shares: int | Literal["memory"] | None = None
+    enforce_mps: bool = False
+
+    def offers(self, api: Api) -> bool:
+        return not self.exclude and api in self.apis
+
+
+@dataclass(frozen=True)
+class Features:
+    """What the cluster keeps of a slice. The defaults are those of Kubernetes 1.34."""
+
+    api_version: Literal["v1", "v1beta2", "v1beta1"] = "v1"
+    server_version: tuple[int, int, int] = (1, 34, 0)
+    taints: bool = False
+    # slice: a counter set lives beside its devices (1.33, 1.34). pool: in slices of its own (1.35 on).
+    counters: Literal["none", "slice", "pool"] = "none"
+    consumable_capacity: bool = False
+
+
+@dataclass(frozen=True)
+class NodeView:
+    # As the administrator left it: without the partitions and MIG mode changes that we made for holders.
+    inventory: Inventory
+    numbers: Mapping[str, int]  # a GPU's UUID to the N of its name, gpu-N
+    policies: Mapping[str, GpuPolicy] = field(default_factory=dict)
+    holdings: tuple[Holding, ...] = ()
+    faults: tuple[Fault, ...] = ()
+
+    def policy(self, gpu_uuid: str) -> GpuPolicy:
+        return self.policies.get(gpu_uuid, GpuPolicy())

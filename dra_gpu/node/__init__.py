@@ -1,0 +1,1 @@
+"""This machine: NVML, the driver's files, the ledger and CDI specs."""

@@ -1,0 +1,18 @@
+"""Where this machine keeps the NVIDIA driver and the kernel's files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Machine:
+    driver_root: Path  # the driver's files, as this process sees them
+    host_driver_root: Path  # the same tree, as the container runtime sees it
+    host_root: Path = Path("/")  # the host's root, as this process sees it
+    sys: Path = Path("/sys")
+    proc: Path = Path("/proc")
+    # The command line of a child process that serves NVML calls for this machine.
+    nvml_command: tuple[str, ...] = ()
+
+    def boot_id(self) -> str:
+        return (self.proc / "sys/kernel/random/boot_id").read_text().strip()
