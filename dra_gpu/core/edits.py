@@ -48,3 +48,15 @@ class ContainerEdits:
             tuple(dict.fromkeys(self.hooks + other.hooks)),
             tuple(dict.fromkeys(self.additional_gids + other.additional_gids)),
         )
+
+
+@dataclass(frozen=True)
+class Extras:
+    """Device nodes that every GPU container gets on top of the usual ones, if the operator asks."""
+
+    gdrcopy: bool = False
+    gds: bool = False
+    mofed: bool = False
+    nvswitch: bool = False
+    imex_channels: tuple[int, ...] = ()
+    imex_required: bool = False  # a missing channel is an error instead of being left out
