@@ -1,0 +1,109 @@
+{{- $v := include "dra-gpu.values" . | fromYaml }}
+{{- /* Kubelet 1.32 cannot keep two instances of one driver registered. */}}
+{{- $overlap := semverCompare ">=1.33.0-0" .Capabilities.KubeVersion.Version }}
+{{- $strategy := default dict $v.updateStrategy }}
+{{- $folders := dict "cdi" (clean $v.cdiRoot) "device-plugins" (clean $v.devicePluginDir) "plugins" $v.pluginsDir "plugins-registry" $v.registrarDir "pod-resources" $v.podResourcesDir }}
+
+{{- $env := include "dra-gpu.nvidiaVariables" $v | fromYaml }}
+{{- with $v.legacy.mode }}{{ $_ := set $env "LEGACY_MODE" . }}{{ end }}
+{{- if $v.mig.dynamic }}{{ $_ := set $env "MIG_DEFAULT" "dynamic" }}{{ end }}
+{{- with $v.runtimeSocket }}{{ $_ := set $env "RUNTIME_SOCKET" . }}{{ end }}
+{{- with $v.config.default }}{{ $_ := set $env "DEFAULT_CONFIG" . }}{{ end }}
+{{- $_ := merge $env (dict
+  "CONFIG_FILE" "/etc/dra-gpu"
+  "FALLBACK_STRATEGIES" (join "," $v.config.fallbackStrategies)
+  "CDI_ROOT" $folders.cdi
+  "KUBELET_PLUGINS_DIRECTORY_PATH" $v.pluginsDir
+  "KUBELET_REGISTRAR_DIRECTORY_PATH" $v.registrarDir
+  "DEVICE_PLUGIN_DIRECTORY" (get $folders "device-plugins")
+  "POD_RESOURCES_SOCKET" (printf "%s/kubelet.sock" $v.podResourcesDir)
+  "HTTP_ENDPOINT" (printf ":%d" (int $v.metrics.port))
+  "METRICS_PATH" $v.metrics.path
+  "GPU_METRICS" (toString $v.metrics.gpus)
+  "RETRY_PODS" (toString $v.retryPods)
+  "EVICT_FROM_FAILED_GPUS" (toString $v.evictFromFailedGpus)
+  "LOG_VERBOSITY" (toString $v.logVerbosity)
+) }}
+{{- $variables := dict }}
+{{- range $name, $value := $env }}{{ $_ := set $variables $name (dict "name" $name "value" $value) }}{{ end }}
+{{- range $v.env }}{{ $_ := set $variables .name . }}{{ end }}
+{{- $variables = omit $variables "NODE_NAME" "POD_UID" "NVIDIA_VISIBLE_DEVICES" -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "dra-gpu.fullname" . | quote }}
+  namespace: {{ include "dra-gpu.namespace" . | quote }}
+  labels: {{- include "dra-gpu.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "dra-gpu.selector" . | nindent 6 }}
+      app.kubernetes.io/component: driver
+  updateStrategy:
+    {{- if eq (toString $strategy.type) "OnDelete" }}
+    type: OnDelete
+    {{- else }}
+    type: RollingUpdate
+    rollingUpdate:
+      {{- $ours := ternary (dict "maxSurge" 1 "maxUnavailable" 0) (dict "maxSurge" 0 "maxUnavailable" 1) $overlap }}
+      {{- $given := default $ours $strategy.rollingUpdate }}
+      maxSurge: {{ default 0 $given.maxSurge }}
+      maxUnavailable: {{ default 0 $given.maxUnavailable }}
+    {{- end }}
+  template:
+    metadata:
+      labels:
+        {{- merge (dict "app.kubernetes.io/component" "driver") (include "dra-gpu.selector" . | fromYaml) (default dict $v.podLabels) | toYaml | nindent 8 }}
+      {{- with $v.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "dra-gpu.serviceAccount" . | quote }}
+      # Kubelet gives a call 45 s, and the driver finishes those in flight before it exits.
+      terminationGracePeriodSeconds: 50
+      {{- include "dra-gpu.placement" $v | trim | nindent 6 }}
+      {{- with include "dra-gpu.simulation" (list . $v) }}{{ nindent 6 . }}{{ end }}
+      containers:
+        - name: driver
+          {{- include "dra-gpu.container" (list . $v) | nindent 10 }}
+          args:
+            - run
+            {{- include "dra-gpu.machineArguments" $v | nindent 12 }}
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            {{- if $overlap }}
+            - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
+            {{- end }}
+            # Keeps NVIDIA's container runtime from handing this pod every GPU.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+            {{- range $variables }}
+            {{- toYaml (list .) | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: {{ int $v.metrics.port }}}
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 180
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: {{ int $v.probes.livenessSeconds }}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: {{ int $v.probes.readinessSeconds }}
+            timeoutSeconds: 5
+          resources: {{- toYaml $v.resources | nindent 12 }}
+          volumeMounts:
+            {{- include "dra-gpu.machineMounts" $v | nindent 12 }}
+            - {name: config, mountPath: /etc/dra-gpu, readOnly: true}
+            {{- range $name, $path := $folders }}
+            - {name: {{ $name }}, mountPath: {{ quote $path }}}
+            {{- end }}
+      volumes:
+        {{- include "dra-gpu.machineVolumes" $v | nindent 8 }}
+        - {name: config, configMap: {name: {{ default (include "dra-gpu.fullname" .) $v.config.name | quote }}}}
+        {{- range $name, $path := $folders }}
+        - {name: {{ $name }}, hostPath: {path: {{ quote $path }}, type: {{ ternary "DirectoryOrCreate" "Directory" (eq $name "cdi") }}}}
+        {{- end }}

@@ -1,0 +1,80 @@
+{{- if .Values.admissionPolicies.confineDriver -}}
+{{ include "dra-gpu.driverPolicy" (dict "root" . "name" "slices" "group" "resource.k8s.io" "resources" (list "resourceslices")) }}
+    - name: spec
+      expression: "dyn(request.operation == 'CREATE' ? object : oldObject).spec"
+  validations:
+    # These fields cannot change, so the old object speaks for an update too.
+    - expression: variables.spec.?nodeName.orValue('') == variables.node
+      messageExpression: "'this token may write only the slices of node ' + variables.node"
+      reason: Forbidden
+    - expression: variables.spec.driver == 'gpu.nvidia.com'
+      message: this token may write only the slices of gpu.nvidia.com
+      reason: Forbidden
+    # A slice in another node's pool would make that pool invalid.
+    - expression: request.operation != 'CREATE' || request.dryRun || variables.spec.pool.name == variables.node
+      messageExpression: "'this token may add slices only to the pool ' + variables.node"
+      reason: Forbidden
+---
+{{ include "dra-gpu.driverPolicy" (dict "root" . "name" "nodes" "group" "" "resources" (list "nodes" "nodes/status")) }}
+    {{- range $name, $path := dict "fields" ".?metadata" "labels" ".metadata.?labels" "annotations" ".metadata.?annotations" "status" ".?status" "capacity" ".?status.?capacity" "allocatable" ".?status.?allocatable" }}
+    {{- include "dra-gpu.changedKeys" (list $name $path) | nindent 4 }}
+    {{- end }}
+  validations:
+    - expression: request.name == variables.node
+      messageExpression: "'this token may change only node ' + variables.node"
+      reason: Forbidden
+    - expression: >-
+        object.?spec == oldObject.?spec && variables.fields.all(key, key in ['labels', 'annotations', 'managedFields'])
+      message: this token may not change a node's spec, owners or finalizers
+      reason: Forbidden
+    # The exceptions are an administrator's orders, to this driver and to the GPU Operator.
+    - expression: >-
+        variables.labels.all(key, key.startsWith('nvidia.com/') && !key.startsWith('nvidia.com/gpu.deploy.') &&
+          !(key in ['nvidia.com/device-plugin.config', 'nvidia.com/mig.config', 'nvidia.com/gpu.workload.config']))
+      message: this token may change only the labels under nvidia.com/ that describe GPUs
+      reason: Forbidden
+    - expression: variables.annotations.all(key, key.startsWith('gpu.nvidia.com/'))
+      message: this token may change only annotations under gpu.nvidia.com/
+      reason: Forbidden
+    - expression: >-
+        variables.status.all(key, key in ['capacity', 'allocatable']) &&
+        (variables.capacity + variables.allocatable).all(key, key.startsWith('nvidia.com/'))
+      message: in a node's status, this token may change only capacity and allocatable under nvidia.com/
+      reason: Forbidden
+---
+{{ include "dra-gpu.driverPolicy" (dict "root" . "name" "events" "group" "" "resources" (list "events")) }}
+  validations:
+    - expression: >-
+        object.?source.?host.orValue('') == variables.node && object.?reportingInstance.orValue('') == variables.node
+      messageExpression: "'this token may report events only as node ' + variables.node"
+      reason: Forbidden
+    - expression: >-
+        object.involvedObject.kind == 'Pod' ||
+        (object.involvedObject.kind == 'Node' && object.involvedObject.name == variables.node)
+      message: this token may report events only about pods and its own node
+      reason: Forbidden
+{{- /* Present even while the right is not granted, so that turning it on leaves no unguarded moment. */}}
+---
+{{ include "dra-gpu.driverPolicy" (dict "root" . "name" "pods" "group" "" "resources" (list "pods")) }}
+    {{- range $name, $path := dict "fields" ".?metadata" "annotations" ".metadata.?annotations" }}
+    {{- include "dra-gpu.changedKeys" (list $name $path) | nindent 4 }}
+    {{- end }}
+  validations:
+    - expression: oldObject.spec.?nodeName.orValue('') == variables.node
+      messageExpression: "'this token may change only the pods of node ' + variables.node"
+      reason: Forbidden
+    - expression: >-
+        object.spec == oldObject.spec && variables.fields.all(key, key in ['annotations', 'managedFields']) &&
+        variables.annotations.all(key, key == 'gpu.nvidia.com/retry')
+      message: in a pod, this token may change only the annotation gpu.nvidia.com/retry
+      reason: Forbidden
+{{- if .Values.evictFromFailedGpus }}
+---
+# An Eviction does not say where its pod runs. So the pods of its namespace are this policy's parameters.
+{{ include "dra-gpu.driverPolicy" (dict "root" . "name" "evictions" "group" "" "resources" (list "pods/eviction") "podsAsParams" true) }}
+  validations:
+    - expression: params == null || params.metadata.name != request.name || params.spec.?nodeName.orValue('') == variables.node
+      messageExpression: "'this token may evict only the pods of node ' + variables.node"
+      reason: Forbidden
+{{- end }}
+{{- end }}

@@ -1,0 +1,76 @@
+# docs/install.md describes each value, and those of NVIDIA's two charts, which are accepted too.
+
+image:
+  repository: registry.example/dra-gpu  # a placeholder; a released chart names the image published with it
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+nvidiaDriverRoot: /
+kubeletRootDir: /var/lib/kubelet
+devicePluginDir: /var/lib/kubelet/device-plugins
+cdiRoot: /var/run/cdi
+runtimeSocket: ""
+
+legacy:
+  mode: ""
+mig:
+  dynamic: false
+mps:
+  enabled: false
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+config:
+  map: {}
+  name: ""
+  default: ""
+  fallbackStrategies: [named, single]
+
+retryPods: false
+evictFromFailedGpus: false
+admissionPolicies:
+  confineDriver: true
+  checkClaims: true
+nvidiaDeviceClasses: auto
+resourceApiVersion: ""
+
+metrics:
+  port: 8080
+  path: /metrics
+  gpus: true
+  podMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+logVerbosity: 4
+probes:
+  readinessSeconds: 5
+  livenessSeconds: 10
+
+simulation:
+  gpus: ""
+  path: /var/lib/dra-gpu-simulation
+
+nodeSelector: {}
+affinity: {}
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists}
+  - {key: CriticalAddonsOnly, operator: Exists}
+priorityClassName: system-node-critical
+runtimeClassName: ""
+resources:
+  requests: {cpu: 50m, memory: 128Mi}
+updateStrategy: {}
+env: []
+podAnnotations: {}
+podLabels: {}
+podSecurityContext: {}
+securityContext: {}
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+nameOverride: ""
+fullnameOverride: ""
+namespaceOverride: ""
