@@ -1,0 +1,66 @@
+"""The order of devices in the slices. The scheduler takes the first that fits, so this is our placement policy."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from dra_gpu.core.gpu import MigProfile, Placement
+from dra_gpu.core.menu import Device, Menu, profile_name
+
+MigOrder = Literal["packed", "spread"]
+
+
+def ordered_runs(menus: Sequence[Menu], mig_order: MigOrder = "packed") -> list[list[Device]]:
+    """Every device, in runs that compete for the same requests: whole GPUs, each profile, then shares."""
+    runs = [_whole_gpus(menus), *_partitions(menus, mig_order), _shares(menus)]
+    return [run for run in runs if run]
+
+
+def _whole_gpus(menus: Sequence[Menu]) -> list[Device]:
+    """GPUs with no other use go first. The rest go from the far end, away from partitions and shares."""
+    wholes = [device for menu in menus for device in menu.devices if device.portion.type == "gpu"]
+    return [device for device in wholes if not device.consumes] + [d for d in reversed(wholes) if d.consumes]
+
+
+def _shares(menus: Sequence[Menu]) -> list[Device]:
+    """A GPU that can only be shared loses nothing by spreading. Any other is filled before the next is started."""
+    spread: list[Device] = []
+    packed: list[Device] = []
+    for menu in menus:
+        has_other_use = menu.counters or menu.policy.offers("legacy")
+        (packed if has_other_use else spread).extend(device for device in menu.devices if device.portion.share)
+    spread.sort(key=lambda device: (device.portion.share and device.portion.share.slot) or 0)
+    return spread + packed
+
+
+def _partitions(menus: Sequence[Menu], mig_order: MigOrder) -> list[list[Device]]:
+    """Smallest profile first, so that "at least N GiB" takes no more than it must."""
+    runs: dict[tuple[int, int, str], list[tuple[tuple[int, ...], Device]]] = {}
+    for position, menu in enumerate(menus):
+        single_slices = {placement for profile, placement in menu.room.slots if _is_smallest(profile, menu)}
+        for device in menu.devices:
+            profile, partition = device.profile, device.portion.partition
+            if profile is None or partition is None:
+                continue
+            placement = partition.placement
+            if not device.on_demand:
+                rank = (0, position, placement.start, 0)  # what exists already costs nothing to use
+            elif mig_order == "spread":
+                # Every profile tries slice 0 of each GPU first, so a claim starts on an empty GPU if there is one.
+                rank = (1, placement.start, position, 0)
+            else:
+                # Small partitions fill a GPU from the top, large ones from the bottom, where the largest must start.
+                start = -placement.start if profile.compute_slices == 1 else placement.start
+                rank = (1, _wastes_compute(profile, placement, single_slices), position, start)
+            size = (device.instance or profile).compute_slices
+            key = (profile.memory_bytes, size, profile_name(profile, device.instance))
+            runs.setdefault(key, []).append((rank, device))
+    return [[device for _, device in sorted(runs[key], key=lambda ranked: ranked[0])] for key in sorted(runs)]
+
+
+def _is_smallest(profile: MigProfile, menu: Menu) -> bool:
+    return menu.gpu.mig is not None and all(profile.memory_bytes <= p.memory_bytes for p in menu.gpu.mig.profiles)
+
+
+def _wastes_compute(profile: MigProfile, placement: Placement, single_slices: set[Placement]) -> bool:
+    """A 3g at slice 0 of an H100 blocks four 1g partitions; at slice 4 it blocks three."""
+    return sum(placement.overlaps(other) for other in single_slices) > profile.compute_slices

@@ -1,0 +1,66 @@
+"""Which devices the scheduler must not give out although its own account says that it could."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from dra_gpu.core.holdings import Grant, Holding
+from dra_gpu.core.menu import Device, Menu
+from dra_gpu.core.portions import Portion
+from dra_gpu.core.view import NodeView
+
+HELD = "held"
+
+
+@dataclass(frozen=True)
+class Reason:
+    kind: str  # a fault's kind, or HELD
+    value: str = ""
+    failed: bool = False
+
+
+def hidden_devices(view: NodeView, menus: Sequence[Menu]) -> dict[str, list[Reason]]:
+    """By device name: one reason of each kind, failures first."""
+    published = {device.name: device for menu in menus for device in menu.devices}
+    unseen = [
+        grant.portion
+        for holding in view.holdings
+        for grant in holding.grants
+        if not grant.admin and not _scheduler_knows(holding, grant, published)
+    ]
+    hidden = {}
+    for menu in menus:
+        held = [portion for portion in unseen if portion.gpu_uuid == menu.gpu.uuid]
+        faults = [fault for fault in view.faults if fault.gpu_uuid == menu.gpu.uuid]
+        faults.sort(key=lambda fault: (not fault.failed, fault.kind, fault.xid or 0))
+        for device in menu.devices if held or faults else ():
+            reasons: dict[str, Reason] = {}
+            for fault in faults:
+                if device.portion.is_hit_by(fault):
+                    value = str(fault.xid) if fault.kind == "xid" and fault.xid is not None else ""
+                    reasons.setdefault(fault.kind, Reason(fault.kind, value, fault.failed))
+            if not (device.portion.fits(held) and _within_limits(menu, device, held)):
+                reasons.setdefault(HELD, Reason(HELD))
+            if reasons:
+                hidden[device.name] = list(reasons.values())
+    return hidden
+
+
+def _scheduler_knows(holding: Holding, grant: Grant, published: Mapping[str, Device]) -> bool:
+    """It looks allocated devices up by name in the current slices, and forgets them when the claim goes."""
+    device = published.get(grant.device)
+    if holding.api != "dra" or holding.state == "releasing" or device is None:
+        return False
+    portion = grant.portion
+    if portion.share and portion.share.scheme == "memory":
+        portion = replace(portion, share=replace(portion.share, amount=0))
+    return portion == device.portion
+
+
+def _within_limits(menu: Menu, device: Device, held: Sequence[Portion]) -> bool:
+    """Partitions that do not overlap can still compete, as two `+me` do for the one optical-flow engine."""
+    mig = menu.gpu.mig
+    if mig is None or device.profile is None or not device.on_demand:
+        return True
+    partitions = {(p.partition.profile_id, p.partition.placement) for p in held if p.partition}
+    ours = [profile_id for profile_id, placement in partitions if not mig.instance_at(profile_id, placement)]
+    return all(limit.allows([device.profile.id, *ours]) for limit in menu.room.limits)

@@ -1,0 +1,199 @@
+"""The devices that one GPU offers to claims, and the counters by which they exclude each other."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from dra_gpu.core import slice_limits
+from dra_gpu.core.counters import Room, room_on
+from dra_gpu.core.gpu import ComputeInstance, Gpu, MigProfile, Placement
+from dra_gpu.core.portions import Partition, Portion, Share
+from dra_gpu.core.quantity import MIB
+from dra_gpu.core.view import Features, GpuPolicy
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    portion: Portion
+    on_demand: bool  # we may create the partition, or switch MIG mode, to serve it
+    profile: MigProfile | None = None
+    instance: ComputeInstance | None = None  # of a partition that the administrator made
+    consumes: Mapping[str, int] = field(default_factory=dict, hash=False)  # from its GPU's counters
+
+
+@dataclass(frozen=True)
+class Menu:
+    gpu: Gpu
+    name: str  # gpu-N
+    policy: GpuPolicy
+    devices: tuple[Device, ...] = ()
+    counters: Mapping[str, int] = field(default_factory=dict)  # empty if all the devices can be held at once
+    room: Room = field(default_factory=Room)  # empty unless partitions are made on demand
+    refusals: tuple[str, ...] = ()  # what the policy asks for in vain, and why
+
+
+def menu_for(gpu: Gpu, number: int, policy: GpuPolicy, features: Features) -> Menu:
+    blank = Menu(gpu, f"gpu-{number}", policy)
+    if not policy.offers("dra"):
+        return blank
+    refusals = []
+    dynamic = policy.mig == "dynamic"
+    if dynamic and (reason := _why_static(blank, features)):
+        refusals.append(f"`mig: dynamic` has no effect, because {reason}")
+        dynamic = False
+    shares = _shares(gpu, policy)
+    if policy.shares is not None and (reason := _why_unshared(gpu, policy, features, dynamic)):
+        refusals.append(f"`shares: {policy.shares}` has no effect, because {reason}")
+        shares = []
+    menu = _compose(blank, dynamic, shares)
+    if shares and (reason := _why_only_shares(menu, features)):
+        # Without counters a shared GPU is meant to be only shares, so that alone is worth no warning.
+        if dynamic or (features.counters != "none" and policy.shares != "memory"):
+            refusals.append(f"only shares are offered, because {reason}")
+        kept = [replace(device, consumes={}) for device in menu.devices if device.portion.share]
+        menu = replace(blank, devices=tuple(kept))
+    return replace(menu, refusals=(*refusals, *_unusable(menu)))
+
+
+def profile_name(profile: MigProfile, instance: ComputeInstance | None) -> str:
+    smaller = instance is not None and instance.compute_slices < profile.compute_slices
+    return f"{instance.compute_slices}c.{profile.name}" if instance and smaller else profile.name
+
+
+def fits_one_slice(menus: list[Menu], features: Features) -> bool:
+    """On 1.33 and 1.34 a counter set and all the devices that consume it must be in the same slice."""
+    devices = [device for menu in menus for device in menu.devices]
+    return (
+        len(devices) <= slice_limits.max_devices(features)
+        and sum(len(menu.counters) for menu in menus) <= slice_limits.COUNTERS
+        and sum(len(device.consumes) for device in devices) <= slice_limits.CONSUMED_COUNTERS
+    )
+
+
+def _why_static(blank: Menu, features: Features) -> str | None:
+    mig = blank.gpu.mig
+    if mig is None:
+        return "this model has no MIG. Narrow the rule with `select`."
+    if blank.gpu.vgpu_guest:
+        return "this is a vGPU, which only its host can partition."
+    if not mig.enabled and not mig.switchable:
+        return "MIG mode is off and changing it needs a GPU reset. Drain the node and run `nvidia-smi -mig 1`."
+    if not mig.profiles:
+        return "the NVIDIA driver lists no MIG profiles. Turn MIG mode on, or upgrade the driver."
+    if features.counters == "none":
+        return (
+            "the cluster drops shared counters. On Kubernetes 1.33 or later, turn on the feature gate "
+            "DRAPartitionableDevices in the API server and the scheduler."
+        )
+    if features.counters == "slice":
+        if not fits_one_slice([_compose(blank, True, [])], features):
+            return "its partitions do not fit one ResourceSlice. Upgrade to Kubernetes 1.35."
+    elif len(_compose(blank, True, []).counters) > slice_limits.COUNTERS:
+        return f"its partitions need more than {slice_limits.COUNTERS} counters. Create them with nvidia-smi."
+    return None
+
+
+def _why_unshared(gpu: Gpu, policy: GpuPolicy, features: Features, dynamic: bool) -> str | None:
+    if not _can_be_whole(gpu, dynamic):
+        return "the GPU is in MIG mode. Turn that off, or share its partitions through one claim each."
+    if policy.shares != "memory":
+        return None
+    if (gpu.memory_bytes or 0) < 2 * MIB:
+        return "the GPU reports no memory size. Give a number of shares."
+    if features.server_version < (1, 35, 0):
+        return (
+            "the scheduler miscounts shared devices, and can crash on them, before Kubernetes 1.35. "
+            "Give a number of shares, or upgrade."
+        )
+    if not features.consumable_capacity:
+        return (
+            "the cluster drops allowMultipleAllocations. Turn on the feature gate DRAConsumableCapacity "
+            "in the API server and the scheduler, or give a number of shares."
+        )
+    return None
+
+
+def _why_only_shares(menu: Menu, features: Features) -> str | None:
+    if features.counters == "none":
+        return "the cluster drops shared counters. Turn on the feature gate DRAPartitionableDevices."
+    if menu.policy.shares == "memory" and not slice_limits.counts_shared_devices(features):
+        return (
+            "before Kubernetes 1.36.2 the scheduler would give out partitions of a GPU that is shared by memory. "
+            "Give a number of shares, or upgrade."
+        )
+    if features.counters == "slice" and not fits_one_slice([menu], features):
+        return "so many do not fit one ResourceSlice beside the GPU's other devices. Use fewer, or Kubernetes 1.35."
+    return None
+
+
+def _unusable(menu: Menu) -> list[str]:
+    mig = menu.gpu.mig
+    if mig is None or not mig.enabled:
+        return []
+    if not mig.instances and not menu.devices:
+        return ["MIG mode is on with no instances, so nothing is offered. Create some, or set `mig: dynamic`."]
+    reasons = []
+    for instance in mig.instances:
+        subject = f"the MIG instance at memory slice {instance.placement.start} is not offered, because"
+        if mig.profile(instance.profile_id) is None:
+            reasons.append(f"{subject} the NVIDIA driver does not list its profile, {instance.profile_id}.")
+        elif not instance.compute_instances:
+            reasons.append(f"{subject} it has no compute instance. Create one with `nvidia-smi mig -cci`.")
+    return reasons
+
+
+def _can_be_whole(gpu: Gpu, dynamic: bool) -> bool:
+    mig = gpu.mig
+    return mig is None or not mig.enabled or (dynamic and mig.switchable and not mig.instances)
+
+
+def _shares(gpu: Gpu, policy: GpuPolicy) -> list[Share]:
+    if policy.shares == "memory":
+        return [Share("memory", total=(gpu.memory_bytes or 0) // MIB * MIB, amount=0)]
+    count = policy.shares or 0
+    return [Share("slots", count, slot) for slot in range(1, count + 1)]
+
+
+def _compose(blank: Menu, dynamic: bool, shares: list[Share]) -> Menu:
+    """A share takes 1 of every memory slice's counter; anything else takes all of each one that it covers."""
+    gpu = blank.gpu
+    room = room_on(gpu.mig) if gpu.mig and dynamic else Room()
+    full = max(1, len(shares))
+    everywhere = [f"memory-slice-{index}" for index in room.memory_slices] or (["gpu"] if shares else [])
+    devices = []
+    if _can_be_whole(gpu, dynamic):
+        devices.append(Device(blank.name, Portion(gpu.uuid), dynamic, consumes=dict.fromkeys(everywhere, full)))
+    for share in shares:
+        name = f"{blank.name}-share-" + ("memory" if share.slot is None else f"{share.slot}-of-{share.total}")
+        devices.append(Device(name, Portion(gpu.uuid, share=share), dynamic, consumes=dict.fromkeys(everywhere, 1)))
+    devices += _administrators_partitions(blank)
+    for profile, placement in room.slots:
+        consumes = {f"memory-slice-{index}": full for index in placement.slices if index in room.memory_slices}
+        consumes |= {limit.name: limit.cost[profile.id] for limit in room.limits if limit.cost.get(profile.id)}
+        name = _partition_name(blank.name, profile.name, profile.id, placement)
+        devices.append(Device(name, Portion(gpu.uuid, Partition(profile.id, placement)), True, profile, None, consumes))
+    counters = dict.fromkeys(everywhere, full) | {limit.name: limit.value for limit in room.limits}
+    return replace(blank, devices=tuple(devices), counters=counters, room=room)
+
+
+def _administrators_partitions(blank: Menu) -> list[Device]:
+    mig = blank.gpu.mig
+    if mig is None or not mig.enabled:
+        return []
+    devices = []
+    for instance in mig.instances:
+        if (profile := mig.profile(instance.profile_id)) is None:
+            continue
+        for compute in sorted(instance.compute_instances, key=lambda compute: compute.id):
+            name = _partition_name(blank.name, profile_name(profile, compute), profile.id, instance.placement)
+            partition = Partition(profile.id, instance.placement)
+            if compute.compute_slices < profile.compute_slices:
+                name, partition = f"{name}-{compute.id}", replace(partition, compute_instance=compute.id)
+            devices.append(Device(name, Portion(blank.gpu.uuid, partition), False, profile, compute))
+    return devices
+
+
+def _partition_name(gpu_name: str, profile: str, profile_id: int, placement: Placement) -> str:
+    slug = re.sub("[^a-z0-9-]", "-", profile.replace(".", "").lower())[:30].strip("-")  # a name has 63 characters
+    return f"{gpu_name}-mig-{slug}-{profile_id}-{placement.start}"

@@ -1,0 +1,122 @@
+"""The ResourceSlices that a node should publish."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dra_gpu.core import slice_limits
+from dra_gpu.core.attributes import DRIVER, Describer, Fields, nvlink_domain_names
+from dra_gpu.core.device_order import MigOrder
+from dra_gpu.core.devices import menus as menus_of
+from dra_gpu.core.hiding import Reason, hidden_devices
+from dra_gpu.core.layout import lay_out
+from dra_gpu.core.menu import Device, Menu
+from dra_gpu.core.quantity import format_count, parse_quantity
+from dra_gpu.core.view import Features, NodeView
+
+Json = dict[str, Any]
+
+# Values of `type` that no DeviceClass selects.
+HIDDEN_TYPE = "unavailable"
+PLACEHOLDER_TYPE = "placeholder"
+
+
+def slice_specs(
+    view: NodeView, features: Features, node_name: str, *, mig_order: MigOrder = "packed", evict: bool = False
+) -> list[Json]:
+    """Each slice's `spec`, in the order in which their names must sort.
+
+    Values are as the API server returns them, so equality means no change. Only the pool's generation and the taints'
+    timeAdded are left to the caller.
+    """
+    menus = menus_of(view, features)
+    if not menus:
+        return []
+    by_uuid = {menu.gpu.uuid: menu for menu in menus}
+    domains = nvlink_domain_names(view)
+    describers = {uuid: Describer(menu, view.inventory, domains[uuid]) for uuid, menu in by_uuid.items()}
+    hidden = hidden_devices(view, menus)
+    pages = lay_out(menus, features, mig_order)
+    published = sum(len(page.devices) for page in pages)
+    specs = []
+    for number, page in enumerate(pages):
+        entries = []
+        for device in page.devices:
+            reasons = hidden.get(device.name)
+            # The scheduler frees the counters of an allocated device that leaves the slices, so those must stay.
+            if reasons and not features.taints and not device.consumes:
+                continue
+            uuid = device.portion.gpu_uuid
+            entry = _entry(device, by_uuid[uuid], describers[uuid])
+            if reasons and features.taints:
+                entry["taints"] = [_taint(reason, evict) for reason in reasons[: slice_limits.max_taints(features)]]
+            elif reasons:
+                entry["attributes"]["type"] = {"string": HIDDEN_TYPE}
+            entries.append(entry)
+        if entries and slice_limits.checks_wrong_device(features):
+            entries = _placeholders(entries, number, published - len(page.devices), features) + entries
+        spec = {
+            "driver": DRIVER,
+            "nodeName": node_name,
+            "pool": {"name": node_name, "resourceSliceCount": len(pages)},
+            "devices": [_in_version(entry, features) for entry in entries],
+            "sharedCounters": [{"name": _set_name(m), "counters": _counters(m.counters)} for m in page.counter_sets],
+        }
+        specs.append({key: value for key, value in spec.items() if value})
+    return specs
+
+
+def _entry(device: Device, menu: Menu, describer: Describer) -> Json:
+    attributes, capacity = describer.describe(device)
+    entry: Json = {"name": device.name, "attributes": attributes}
+    if capacity:
+        entry["capacity"] = capacity
+    if device.consumes:
+        entry["consumesCounters"] = [{"counterSet": _set_name(menu), "counters": _counters(device.consumes)}]
+    if device.portion.share and device.portion.share.scheme == "memory":
+        entry["allowMultipleAllocations"] = True
+    return entry
+
+
+def _set_name(menu: Menu) -> str:
+    return f"{menu.name}-counter-set"
+
+
+def _counters(values: Mapping[str, int]) -> Fields:
+    return {name: {"value": format_count(value)} for name, value in values.items()}
+
+
+def _taint(reason: Reason, evict: bool) -> Json:
+    taint = {"key": f"{DRIVER}/{reason.kind}", "effect": "NoExecute" if evict and reason.failed else "NoSchedule"}
+    return taint | {"value": reason.value} if reason.value else taint
+
+
+def _placeholders(entries: list[Json], slice_number: int, devices_elsewhere: int, features: Features) -> list[Json]:
+    """Devices to put first in a slice for a scheduler with the fault of `checks_wrong_device`.
+
+    They make the slice as long as any request that can reach it, and its first device as large as any in it.
+    """
+    values: dict[str, set[str]] = {}
+    for entry in entries:
+        for name, capacity in entry.get("capacity", {}).items():
+            if not name.startswith("memorySlice"):
+                values.setdefault(name, set()).add(capacity["value"])
+    largest = {name: max(texts, key=parse_quantity) for name, texts in values.items()}
+    first = entries[0].get("capacity", {})
+    starts_small = any(first.get(name, {}).get("value") != value for name, value in largest.items())
+    count = max(int(starts_small), min(devices_elsewhere, slice_limits.DEVICES_PER_CLAIM - len(entries)))
+    placeholders = []
+    for index in range(count):
+        name = f"placeholder-{slice_number}-{index}"
+        placeholder: Json = {"name": name, "attributes": {"type": {"string": PLACEHOLDER_TYPE}}}
+        if largest:
+            placeholder["capacity"] = {name: {"value": value} for name, value in largest.items()}
+        if features.taints:
+            placeholder["taints"] = [_taint(Reason(PLACEHOLDER_TYPE), evict=False)]
+        placeholders.append(placeholder)
+    return placeholders
+
+
+def _in_version(entry: Json, features: Features) -> Json:
+    if features.api_version == "v1beta1":
+        return {"name": entry["name"], "basic": {key: value for key, value in entry.items() if key != "name"}}
+    return entry
