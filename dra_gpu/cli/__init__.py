@@ -11,6 +11,7 @@ COMMANDS = {
     "run": "Serve this node's GPUs to Kubernetes.",
     "inspect": "Print the devices that `run` would publish.",
     "demo": "Run GPU pods on a throw-away cluster with simulated GPUs.",
+    "mps": "Keep this node's MPS control daemons running.",
     "sim": "Create simulated GPUs and inject faults.",
 }
 

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from dra_gpu.core.errors import TemporaryError
 from dra_gpu.node.injection.root import Root
-from dra_gpu.node.injection.search import PROGRAM_FOLDERS, find_program
+from dra_gpu.node.injection.search import PROGRAM_FOLDERS, find_nvml, find_program, is_elf
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # A process that is stuck in the kernel driver ignores even SIGKILL, and must not hold its caller.
 KILL_SECONDS = 1
 MODPROBE_SECONDS = 15
+# Without persistence mode it first wakes every GPU, at a second or more each. Kubelet waits 45 s for a prepare.
+NVIDIA_SMI_SECONDS = 20
 
 
 def require_program(driver_root: Path, name: str, purpose: str) -> Path:
@@ -54,6 +56,14 @@ def run_program(
             f"{command[0]} did not answer in {seconds:g} s. Look for NVIDIA errors in the node's kernel log."
         ) from None
     return process.returncode, output.strip()
+
+
+def run_nvidia_smi(driver_root: Path, *arguments: str) -> tuple[int, str]:
+    program = require_program(driver_root, "nvidia-smi", "this setting")
+    nvml = find_nvml(driver_root)
+    # Only that one library: its folder may also hold the host's libc, which does not go with our loader.
+    env = {"LD_PRELOAD": str(nvml)} if is_elf(nvml) and is_elf(program) else {}
+    return run_program([program, *arguments], NVIDIA_SMI_SECONDS, env)
 
 
 def load_uvm(root: Root) -> None:

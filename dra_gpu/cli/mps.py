@@ -1,0 +1,39 @@
+"""`dra-gpu mps`"""
+
+import signal
+import threading
+from pathlib import Path
+
+import click
+import structlog
+
+from dra_gpu.cli.machine_options import FOLDER, machine_options
+from dra_gpu.node.machine import Machine
+from dra_gpu.node.mps_supervisor import supervise
+
+
+@click.command("mps")
+@machine_options
+@click.option(
+    "--kubelet-plugins-directory-path",
+    "plugins",
+    type=FOLDER,
+    default="/var/lib/kubelet/plugins",
+    envvar="KUBELET_PLUGINS_DIRECTORY_PATH",
+    show_default=True,
+    help="The same folder as for `dra-gpu run`.",
+)
+def command(machine: Machine, plugins: Path) -> None:
+    """Keep this node's MPS control daemons running, as `dra-gpu run` asks for them."""
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.processors.LogfmtRenderer(key_order=["timestamp", "level", "event"]),
+        ]
+    )
+    stopping = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # From a thread, because the handler may interrupt code that holds the event's lock.
+        signal.signal(number, lambda *_: threading.Thread(target=stopping.set).start())
+    supervise(machine.driver_root, plugins.absolute() / "gpu.nvidia.com/mps", stopping)
