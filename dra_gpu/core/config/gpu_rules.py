@@ -1,0 +1,88 @@
+"""The `gpus:` rules, and the variables that set what a rule leaves unsaid."""
+
+from typing import Literal
+
+from dra_gpu.core.config.model import MAX_MPS_CLIENTS, MAX_RULES, MAX_SHARES, Rule
+from dra_gpu.core.config.settings import Settings, strongest
+from dra_gpu.core.config.values import Value
+from dra_gpu.core.holdings import Api
+from dra_gpu.core.wording import quoted
+
+RULE_KEYS = ("select", "exclude", "apis", "mig", "shares", "enforce")
+APIS: tuple[Api, ...] = ("dra", "legacy")
+MIG_MODES: tuple[Literal["static", "dynamic"], ...] = ("static", "dynamic")
+GATES_ALWAYS_ON = ("TimeSlicingSettings", "MPSSupport", "NVMLDeviceHealthCheck", "ConsumableShares")
+
+
+def read_rules(value: Value) -> tuple[Rule, ...]:
+    entries = value.items()
+    if len(entries) > MAX_RULES:
+        value.fail(f"there are {len(entries)} rules, and the limit is {MAX_RULES}. One selector can name many GPUs.")
+        return ()
+    return tuple(map(_rule, entries))
+
+
+def _rule(entry: Value) -> Rule:
+    fields = entry.fields(RULE_KEYS, strict=RULE_KEYS)
+    for key in fields.written:
+        # A template that rendered nothing would otherwise select every GPU, or exclude none.
+        if not fields[key].given:
+            fields[key].fail("has no value. Give it one, or remove the key.")
+    if fields["apis"].node.content in ([], ""):
+        fields["apis"].fail("names no API. To keep a GPU from both, write exclude: true.")
+    apis = frozenset(api for word in fields["apis"].words() if (api := word.choice(*APIS)))
+    rule = Rule(
+        select=fields["select"].text("a CEL expression"),
+        exclude=bool(fields["exclude"].boolean()),
+        apis=apis or frozenset(APIS),
+        mig=fields["mig"].choice(*MIG_MODES),
+        shares=_shares(fields["shares"]),
+        enforce_mps=fields["enforce"].choice("mps") is not None,
+        where=entry.where,
+    )
+    if rule.enforce_mps and not fields["shares"].given:
+        fields["enforce"].fail("there are no shares to enforce. Add shares to this rule.")
+    if rule.enforce_mps and isinstance(rule.shares, int) and rule.shares > MAX_MPS_CLIENTS:
+        fields["shares"].fail(f"MPS serves at most {MAX_MPS_CLIENTS} clients on a GPU. Lower it, or drop enforce.")
+    if rule.exclude or "dra" not in rule.apis:
+        for key in ("apis", "mig", "shares") if rule.exclude else ("mig", "shares"):
+            if fields[key].given:
+                fields[key].warn("has no effect: the rule keeps its GPUs from claims.")
+    return rule
+
+
+def _shares(value: Value) -> int | Literal["memory"] | None:
+    return "memory" if value.is_word("memory") else value.integer(1, MAX_SHARES, ", or memory")
+
+
+def read_default_mig(settings: Settings) -> Literal["static", "dynamic"]:
+    own, gates = settings.variable("MIG_DEFAULT"), settings.variable("FEATURE_GATES")
+    return strongest([(own, own.choice(*MIG_MODES)), (gates, _mig_from_gates(gates))], MIG_MODES[0])
+
+
+def _mig_from_gates(gates: Value) -> Literal["static", "dynamic"] | None:
+    mode: Literal["static", "dynamic"] | None = None
+    for gate in gates.words():
+        name, _, setting = (part.strip() for part in str(gate.node.content).partition("="))
+        enabled = {"true": True, "false": False}.get(setting.lower())
+        if enabled is None:
+            gate.expected("Name=true or Name=false")
+        elif name == "DynamicMIG":
+            mode = "dynamic" if enabled else "static"
+        elif name not in GATES_ALWAYS_ON:
+            gate.warn(f"{quoted(name)} has no effect: this driver has no such gate.")
+        elif not enabled:
+            gate.warn(f"{name}=false has no effect: the feature has no gate here.")
+    return mode
+
+
+def read_default_shares(value: Value) -> int | Literal["memory"] | None:
+    if value.is_word("disabled"):
+        return None
+    if value.is_word("unlimited"):
+        value.warn("unlimited has no effect: shares are counted here. Set a number, or memory.")
+        return None
+    shares = _shares(value)
+    if shares:
+        value.warn("claims get a share through the DeviceClass shared.gpu.nvidia.com, not gpu.nvidia.com.")
+    return shares

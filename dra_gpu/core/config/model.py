@@ -1,0 +1,71 @@
+"""What the configuration file and the environment say, checked and merged."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dra_gpu.core.edits import Extras
+from dra_gpu.core.health import HealthRules
+from dra_gpu.core.holdings import Api
+
+RESOURCE_PREFIX = "nvidia.com/"
+MAX_REPLICAS = 1000  # with 56 partitions, the device list still fits kubelet's 4 MiB message
+MAX_SHARES = 128  # the most devices that one slice holds
+MAX_MPS_CLIENTS = 48
+MAX_RULES = 128
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One entry of `gpus:`. `None` means that the rule does not say."""
+
+    select: str | None = None
+    exclude: bool = False
+    apis: frozenset[Api] = frozenset(("dra", "legacy"))
+    mig: Literal["static", "dynamic"] | None = None
+    shares: int | Literal["memory"] | None = None
+    enforce_mps: bool = False
+    where: str = field(default="gpus", compare=False)  # file, line and path, for messages
+
+
+@dataclass(frozen=True)
+class Replication:
+    """One entry of `sharing.timeSlicing.resources` or `sharing.mps.resources`."""
+
+    name: str
+    replicas: int
+    rename: str | None = None  # already holds what renameByDefault implies
+    devices: int | tuple[str, ...] | None = None  # the first N; these indexes, i:j pairs and UUIDs; or all
+    mps: bool = False
+    one_per_request: bool = False
+    where: str = field(default="sharing", compare=False)
+
+
+@dataclass(frozen=True)
+class Rename:
+    """One entry of `resources.gpus` or `resources.mig`."""
+
+    type: Literal["gpu", "mig"]
+    pattern: str  # for the product's name or the profile's; * is the only wildcard
+    name: str
+    where: str = field(default="resources", compare=False)
+
+
+@dataclass(frozen=True)
+class Config:
+    legacy_mode: Literal["shim", "extendedResource", "off"] = "shim"
+    hooks: str = "auto"  # auto, none, or the path of nvidia-cdi-hook on the host
+    rules: tuple[Rule, ...] = ()
+    default_mig: Literal["static", "dynamic"] = "static"  # for GPUs whose rule does not say
+    default_shares: int | Literal["memory"] | None = None  # likewise
+    mig_order: Literal["packed", "spread"] = "packed"
+    health: HealthRules = field(default_factory=HealthRules)
+    extras: Extras = field(default_factory=Extras)
+    injection: Literal["auto", "cdi", "plain"] = "auto"
+    dev_root: str | None = None
+    write_labels: bool = True
+    machine_type_file: str | None = None
+    mig_strategy: Literal["none", "single", "mixed"] = "none"
+    replications: tuple[Replication, ...] = ()
+    renames: tuple[Rename, ...] = ()
+    replica_policy: Literal["distributed", "packed"] = "distributed"
+    warnings: tuple[str, ...] = ()

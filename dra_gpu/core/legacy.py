@@ -1,0 +1,177 @@
+"""The device lists that the shim shows kubelet, under NVIDIA's resource names and device IDs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from dra_gpu.core.claim_config import equal_part
+from dra_gpu.core.config import Config
+from dra_gpu.core.config.model import MAX_REPLICAS, RESOURCE_PREFIX
+from dra_gpu.core.errors import InputError
+from dra_gpu.core.holdings import Grant
+from dra_gpu.core.legacy_plan import Unit, in_mig_mode, mig_units, plan
+from dra_gpu.core.portions import Portion, Share
+from dra_gpu.core.sharing import Sharing
+from dra_gpu.core.view import NodeView
+from dra_gpu.core.wording import quoted
+
+# For an earlier plugin's replica. No configuration has this total, so it shares a GPU only with others like it.
+UNKNOWN_REPLICAS = MAX_REPLICAS + 1
+
+
+@dataclass(frozen=True)
+class LegacyDevice:
+    id: str
+    portion: Portion
+    numa_node: int | None
+    healthy: bool
+    sharing: Sharing
+    retired: bool = False  # listed only for the pod that holds it
+
+
+@dataclass(frozen=True)
+class LegacyResource:
+    name: str
+    devices: tuple[LegacyDevice, ...]
+    one_per_request: bool
+
+
+def legacy_resources(view: NodeView, config: Config) -> tuple[LegacyResource, ...]:
+    if config.legacy_mode != "shim":
+        return ()
+    units = plan(view, config).units
+    lists: dict[str, dict[str, LegacyDevice]] = defaultdict(dict)
+    for unit in units:
+        lists[unit.advertised_as].update((device.id, device) for device in _devices(unit))
+    _keep_held(lists, view)
+    health = _Health(view)
+    limited = {unit.advertised_as for unit in units if unit.replication and unit.replication.one_per_request}
+    return tuple(
+        LegacyResource(name, tuple(health.checked(name, device) for device in devices.values()), name in limited)
+        for name, devices in sorted(lists.items())
+    )
+
+
+def legacy_warnings(view: NodeView, config: Config) -> tuple[str, ...]:
+    return plan(view, config).warnings if config.legacy_mode == "shim" else ()
+
+
+def _devices(unit: Unit) -> Iterator[LegacyDevice]:
+    if unit.replication is None:
+        yield LegacyDevice(unit.uuid, unit.portion, unit.gpu.numa_node, True, Sharing())
+        return
+    total = unit.replication.replicas
+    sharing = Sharing(mps=equal_part("replicas", unit.portion, unit.gpu, total)) if unit.replication.mps else Sharing()
+    for slot in range(total):
+        portion = Portion(unit.gpu.uuid, unit.portion.partition, Share("replicas", total, slot))
+        yield LegacyDevice(f"{unit.uuid}::{slot}", portion, unit.gpu.numa_node, True, sharing)
+
+
+def _keep_held(lists: dict[str, dict[str, LegacyDevice]], view: NodeView) -> None:
+    """A running pod's ID stays listed, with the meaning it was granted under, whatever the configuration now says.
+
+    Otherwise the scheduler would count the pod against other devices, and a restarted kubelet would reject it.
+    """
+    numa_nodes = {gpu.uuid: gpu.numa_node for gpu in view.inventory.gpus}
+    for holding in sorted(view.holdings, key=lambda holding: (holding.state != "releasing", holding.created)):
+        in_use = holding.state != "releasing"
+        for grant in holding.grants if holding.api == "legacy" else ():
+            if not grant.request.startswith(RESOURCE_PREFIX):
+                continue
+            listed = lists[grant.request].get(grant.device)
+            retired = listed is None or listed.retired
+            if in_use or retired:
+                numa_node = numa_nodes.get(grant.portion.gpu_uuid)
+                held = LegacyDevice(grant.device, grant.portion, numa_node, in_use, grant.sharing, retired)
+                lists[grant.request][grant.device] = held
+
+
+class _Health:
+    def __init__(self, view: NodeView) -> None:
+        self._faults = view.faults
+        gpus = view.inventory.gpus
+        self._present = {(unit.gpu.uuid, unit.portion.partition) for gpu in gpus for unit in mig_units(gpu)}
+        self._present |= {(gpu.uuid, None) for gpu in gpus if not in_mig_mode(gpu)}
+        self._claimed: dict[str, list[Portion]] = defaultdict(list)
+        self._granted: dict[str, list[Grant]] = defaultdict(list)
+        self._held: set[tuple[str, str]] = set()
+        self._in_use: set[tuple[str, str]] = set()
+        for holding in view.holdings:
+            if holding.api == "dra":
+                # The inventory hides a mode that we switched, even if only for admin access.
+                switched = [Portion(change.gpu_uuid) for change in holding.changes if change.kind == "mig-mode"]
+                for portion in (*holding.portions, *switched):
+                    self._claimed[portion.gpu_uuid].append(portion)
+                continue
+            for grant in holding.grants:
+                self._granted[grant.portion.gpu_uuid].append(grant)
+                self._held.add((grant.request, grant.device))
+                if holding.state != "releasing":
+                    self._in_use.add((grant.request, grant.device))
+
+    def checked(self, resource: str, device: LegacyDevice) -> LegacyDevice:
+        return device if self._is_usable((resource, device.id), device) else replace(device, healthy=False)
+
+    def _is_usable(self, key: tuple[str, str], device: LegacyDevice) -> bool:
+        portion = device.portion
+        if (portion.gpu_uuid, portion.partition) not in self._present or any(map(portion.is_hit_by, self._faults)):
+            return False
+        if key in self._in_use:
+            return True
+        if key not in self._held and not portion.fits(self._claimed[portion.gpu_uuid]):
+            return False
+        # MPS puts a GPU in exclusive mode, so its replicas cannot join time-sliced ones.
+        return not any(
+            portion.excludes(grant.portion) or (grant.sharing != device.sharing and portion.overlaps(grant.portion))
+            for grant in self._granted[portion.gpu_uuid]
+            if (grant.request, grant.device) != key
+        )
+
+
+def check_request(resource: LegacyResource, ids: Sequence[str]) -> tuple[LegacyDevice, ...]:
+    """The devices of one container's request. Whether they are free is for the ledger to say."""
+    listed = {device.id: device for device in resource.devices}
+    for device_id in ids:
+        if device_id not in listed:
+            raise InputError(f"this node has no {resource.name} with the ID {quoted(device_id)}. Create the pod again.")
+        if listed[device_id].retired:
+            raise InputError(f"this node no longer offers {device_id} as {resource.name}. Create the pod again.")
+    devices = tuple(listed[device_id] for device_id in dict.fromkeys(ids))
+    if resource.one_per_request and len(devices) > 1 and any(device.portion.share for device in devices):
+        raise InputError(
+            f"the container asks for {len(devices)} {resource.name}, but this node allows 1 "
+            "(failRequestsGreaterThanOne): they are replicas of shared GPUs, and more bring no more compute. Ask for 1."
+        )
+    if len({device.sharing.mps and device.sharing.mps.daemon for device in devices}) > 1:
+        raise InputError(
+            f"the container's {len(devices)} {resource.name} lie on several GPUs, but a container under MPS reaches "
+            "only one. Ask for 1."
+        )
+    return devices
+
+
+def portion_of(device_id: str, view: NodeView, config: Config) -> Portion | None:
+    """What an ID from an earlier device plugin stands for. In doubt, the whole GPU. None if it names no GPU."""
+    replica = re.fullmatch(r"(.+)::([0-9]{1,9})", device_id)
+    uuid = replica[1] if replica else device_id
+    portion = _named(uuid, view)
+    if portion is None or replica is None:
+        return portion
+    slot = int(replica[2])
+    replication = next((unit.replication for unit in plan(view, config).units if unit.uuid == uuid), None)
+    total = replication.replicas if replication and slot < replication.replicas else UNKNOWN_REPLICAS
+    return replace(portion, share=Share("replicas", total, slot))
+
+
+def _named(name: str, view: NodeView) -> Portion | None:
+    gpus = view.inventory.gpus
+    if unit := next((unit for gpu in gpus for unit in mig_units(gpu) if unit.uuid == name), None):
+        return unit.portion
+    for gpu in gpus:
+        if name == gpu.uuid:
+            return Portion(gpu.uuid)
+    # Other plugins add to the UUID, as old drivers' MIG-GPU-<uuid>/1/0 does. The GPU may be off the bus just now.
+    if embedded := re.search(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", name):
+        return Portion(embedded[0])
+    return next((Portion(gpu.uuid) for gpu in gpus if name.partition("/")[0] == f"nvidia{gpu.minor}"), None)
