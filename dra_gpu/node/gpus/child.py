@@ -1,0 +1,167 @@
+"""A child process that holds one NVML session. Ending the process is the only sure way to end the session."""
+
+import contextlib
+import itertools
+import json
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from dra_gpu.core.codec import decode, encode
+from dra_gpu.node.nvml.protocol import Failure, Limits, Report, SlowCall, Target, XidEvent
+
+News = Report | XidEvent | SlowCall
+NEWS: dict[str, type[News]] = {"report": Report, "xid": XidEvent, "slow": SlowCall}
+ENDED = Failure("driver", "The process that makes NVML calls ended. Its output in this log should say why.")
+FROZEN = Failure("hung", "The process that makes NVML calls does not answer")
+
+
+class RequestError(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+@dataclass(frozen=True)
+class _Request:
+    target: Target | None
+    answer: Future[Any]
+    since: float
+
+
+class Child:
+    def __init__(self, command: tuple[str, ...], limits: Limits, on_news: Callable[["Child", News], None]) -> None:
+        self.opened: set[str] = set()  # the GPUs that it has been asked about, and so keeps open
+        self.slow: dict[str | None, SlowCall] = {}  # by the target's name
+        self.stuck = False
+        self.ended = False
+        self.closing = False
+        self._limits = limits
+        self._on_news = on_news
+        self._lock = threading.Lock()
+        self._ids = itertools.count()
+        self._requests: dict[int, _Request] = {}
+        self._why_ended = ENDED
+        self._process: subprocess.Popen[bytes] | None = None
+        try:
+            # Its own session keeps a terminal's Ctrl-C from it.
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            )
+        except OSError as error:
+            self.ended = True
+            self._why_ended = Failure("driver", f"Cannot start the process that makes NVML calls: {error}.")
+            return
+        self._write({"limits": limits})
+        threading.Thread(target=self._read, args=(self._process,), name="nvml-child", daemon=True).start()
+
+    @property
+    def gone(self) -> bool:
+        """A process that is stuck in the kernel outlives even SIGKILL."""
+        return self._process is None or self._process.poll() is not None
+
+    def ask(self, operation: str, target: Target | None = None, *arguments: object) -> Future[Any]:
+        """The future fails with RequestError."""
+        answer: Future[Any] = Future()
+        with self._lock:
+            if self.ended:
+                answer.set_exception(RequestError(self._why_ended))
+                return answer
+            request_id = next(self._ids)
+            self._requests[request_id] = _Request(target, answer, time.monotonic())
+            if target:
+                self.opened.add(target.name)
+            self._write({"id": request_id, "op": operation, "target": target, "args": arguments})
+        return answer
+
+    def result(self, answer: Future[Any]) -> Any:
+        try:
+            return answer.result(self._patience())
+        except TimeoutError:
+            self.kill(FROZEN)
+            raise RequestError(FROZEN) from None
+
+    def check(self) -> None:
+        """Kill a child that has stopped altogether, and so cannot report its own stuck calls."""
+        with self._lock:
+            oldest = min((request.since for request in self._requests.values()), default=None)
+        if oldest is not None and time.monotonic() - oldest > self._patience():
+            self.kill(FROZEN)
+
+    def close(self) -> None:
+        """End it once the requests under way are answered, so that other GPUs' changes are not cut short."""
+        self.closing = True
+        self._settle({})
+
+    def kill(self, why: Failure = ENDED) -> None:
+        with self._lock:
+            if not self.ended:
+                self.ended, self._why_ended = True, why
+            requests, self._requests = self._requests, {}
+        if self._process:
+            self._process.kill()
+        for request in requests.values():
+            request.answer.set_exception(RequestError(self._why_ended))
+
+    def wait(self, seconds: float) -> None:
+        if self._process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(seconds)
+
+    def _patience(self) -> float:
+        return 2 * self._limits.change + self._limits.mode_in_use
+
+    def _write(self, message: dict[str, object]) -> None:
+        assert self._process and self._process.stdin
+        with contextlib.suppress(OSError):  # the reader notices that it has ended
+            self._process.stdin.write(json.dumps(encode(message)).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def _read(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdin and process.stdout
+        try:
+            for line in process.stdout:
+                with contextlib.suppress(json.JSONDecodeError):  # cut short by its death
+                    self._receive(json.loads(line))
+        finally:
+            self.kill()
+            process.stdout.close()
+            with contextlib.suppress(OSError):
+                process.stdin.close()
+            process.wait()
+
+    def _receive(self, message: dict[str, Any]) -> None:
+        if "id" in message:
+            failure = message.get("failure")
+            self._settle({message["id"]: decode(Failure, failure) if failure else message["result"]})
+            return
+        ((kind, value),) = message.items()
+        news: News = decode(NEWS[kind], value)
+        if isinstance(news, SlowCall):
+            self.slow[news.target.name if news.target else None] = news
+            self.stuck = self.stuck or news.stuck
+        self._on_news(self, news)
+        if isinstance(news, SlowCall) and news.stuck:
+            with self._lock:
+                blocked = [id_ for id_, request in self._requests.items() if _blocks(news, request.target)]
+            self._settle(dict.fromkeys(blocked, news.failure()))
+
+    def _settle(self, outcomes: dict[int, Any]) -> None:
+        with self._lock:
+            settled = [(self._requests.pop(id_), outcomes[id_]) for id_ in outcomes if id_ in self._requests]
+            finished = self.closing and not self._requests
+        if finished:
+            self.kill()
+        for request, outcome in settled:
+            if isinstance(outcome, Failure):
+                request.answer.set_exception(RequestError(outcome))
+            else:
+                request.answer.set_result(outcome)
+
+
+def _blocks(call: SlowCall, target: Target | None) -> bool:
+    return (call.target and call.target.name) == (target and target.name)

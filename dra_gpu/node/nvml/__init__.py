@@ -1,0 +1,1 @@
+"""The child process that makes every NVML call. Its parent imports only `protocol`."""

@@ -1,0 +1,160 @@
+"""One GPU, as the child knows it."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from dra_gpu.core.gpu import Gpu, Mig, MigProfile
+from dra_gpu.core.portions import Partition
+from dra_gpu.node.nvml import describe, mig, sensors
+from dra_gpu.node.nvml.calls import UNSUPPORTED, CallError, call, optional, unless
+from dra_gpu.node.nvml.protocol import Report, Target
+
+Send = Callable[[str, object], None]
+ATTEMPTS = 3  # an administrator's change in the middle of a look makes handles stale
+REPEAT_SECONDS = 60.0  # an unchanged GPU is still reported now and then, for its energy counter
+
+
+class Board:
+    def __init__(self, uuid: str, target: Target, sys_root: Path, send: Send) -> None:
+        self.uuid = uuid
+        self.target = replace(target, uuid=uuid)
+        self.send = send
+        self.lock = threading.RLock()  # keeps a look from seeing half a change
+        self._sys_root = sys_root
+        self._handle: Any = None
+        self._gpu: Gpu | None = None
+        self._described = False
+        self._last: Report | None = None
+
+    def new_handle(self) -> Any:
+        """By address where we know it: a search by UUID opens other GPUs, and fails if any of them is lost."""
+        try:
+            handle = None
+            if self.target.pci_bus_id:
+                handle = unless(UNSUPPORTED, "nvmlDeviceGetHandleByPciBusId", self.target.pci_bus_id)
+            handle = handle or call("nvmlDeviceGetHandleByUUID", self.uuid)
+        except CallError as error:
+            if error.code == pynvml.NVML_ERROR_NOT_FOUND:
+                raise CallError("lost", "NVML no longer lists the GPU") from None
+            raise
+        if call("nvmlDeviceGetUUID", handle) != self.uuid:
+            raise CallError("lost", "another GPU has taken its address")
+        self._handle = handle
+        return handle
+
+    def read(self, handle: Any = None) -> Report:
+        with self.lock:
+            for attempt in range(ATTEMPTS):
+                report = self._read(handle if attempt == 0 else None)
+                if report.failure is None or report.failure.kind != "error":
+                    break
+            return report
+
+    def look(self, *, always_send: bool) -> Report:
+        """Read the GPU and tell the parent."""
+        with self.lock:
+            report = self.read()
+            if always_send or self._is_news(report):
+                self._last = report
+                self.send("report", report)
+            return report
+
+    def glance(self) -> bool:
+        """Whether the cheapest signs are still as last reported."""
+        with self.lock:
+            last, handle = self._last, self._handle
+            if last is None or last.gpu is None or last.signs is None:
+                return False
+            try:
+                if last.signs.recovery_action is None:
+                    optional("nvmlDeviceGetPerformanceState", handle)  # any query that has to reach the board
+                elif sensors.recovery_action(handle) != last.signs.recovery_action:
+                    return False
+                state = last.gpu.mig
+                return state is None or mig.read_mode(handle) == (state.enabled, state.pending)
+            except CallError:
+                return False
+
+    def mig_enabled(self) -> bool:
+        return bool(self._gpu and self._gpu.mig and self._gpu.mig.enabled)
+
+    def current(self) -> Gpu:
+        """Read the GPU afresh, and raise if that fails."""
+        report = self.look(always_send=True)
+        if report.failure:
+            raise CallError(report.failure.kind, report.failure.message)
+        assert report.gpu is not None
+        return report.gpu
+
+    def profile(self, partition: Partition) -> MigProfile | None:
+        """The partition's profile, or None while MIG mode is off."""
+        mode = mig.read_mode(self.new_handle())
+        if not mode or not mode[0]:
+            return None
+        gpu = self._gpu if self._gpu and self.mig_enabled() else self.current()
+        profile = gpu.mig.profile(partition.profile_id) if gpu.mig else None
+        if profile is None:
+            raise CallError("error", f"the GPU has no MIG profile with ID {partition.profile_id}")
+        return profile
+
+    def busy(self, partition: Partition | None) -> bool:
+        try:
+            with self.lock:
+                handle = self.new_handle()
+                if partition is None:
+                    return sensors.has_processes(handle)
+                profile = self.profile(partition)
+                found = mig.find(handle, profile, partition.placement) if profile else None
+                return found is not None and any(
+                    sensors.has_processes(device)
+                    for _, device in mig.mig_devices(handle).get(found[1], [])
+                    if partition.compute_instance in (None, call("nvmlDeviceGetComputeInstanceId", device))
+                )
+        except CallError as error:
+            if error.failure.kind == "lost":
+                return False
+            raise
+
+    def _read(self, handle: Any) -> Report:
+        at = time.monotonic()
+        try:
+            handle = self._handle = handle or self.new_handle()
+            gpu = self._read_gpu(handle)
+            state = gpu.mig
+            signs = sensors.read_signs(
+                handle,
+                partitioned=bool(state and state.instances),
+                mode_pending=bool(state and state.pending != state.enabled),
+            )
+        except CallError as error:
+            return Report(self.uuid, at, self._gpu, failure=error.failure)
+        return Report(self.uuid, at, gpu, signs)
+
+    def _read_gpu(self, handle: Any) -> Gpu:
+        """`_gpu` is kept at each step, so that a GPU which fails half-way can still be named."""
+        if self._gpu is None or not self._described:
+            self._gpu = describe.identify(handle, self.uuid, self.target.index)
+            self.target = replace(self.target, pci_bus_id=self._gpu.pci_bus_id)
+            self._gpu = describe.describe(handle, self._gpu, self._sys_root)
+            self._described = True
+        gpu, state = self._gpu, None
+        if mode := mig.read_mode(handle):
+            enabled, pending = mode
+            same_mode = gpu.mig and gpu.mig.enabled == enabled  # some drivers list profiles only in MIG mode
+            profiles = gpu.mig.profiles if gpu.mig and same_mode else mig.read_profiles(handle, gpu.memory_bytes)
+            instances = mig.read_instances(handle, profiles) if enabled else ()
+            state = Mig(enabled, pending, mig.is_switchable(gpu), profiles, instances)
+        self._gpu = replace(gpu, minor=describe.read_minor(handle), mig=state)
+        return self._gpu
+
+    def _is_news(self, report: Report) -> bool:
+        last = self._last
+        if last is None or last.signs is None or report.signs is None or report.at - last.at > REPEAT_SECONDS:
+            return True
+        return report.gpu != last.gpu or replace(report.signs, energy=last.signs.energy) != last.signs

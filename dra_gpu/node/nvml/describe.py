@@ -1,0 +1,151 @@
+"""What stays the same about a GPU while the driver is loaded."""
+
+import ctypes
+import uuid
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from dra_gpu.core.gpu import Gpu
+from dra_gpu.node.nvml.calls import DENIED, UNSUPPORTED, CallError, call, optional, unless
+
+# Spelt as NVIDIA's DRA driver publishes them, since selectors compare these strings.
+ARCHITECTURES = {
+    2: "Kepler",
+    3: "Maxwell",
+    4: "Pascal",
+    5: "Volta",
+    6: "Turing",
+    7: "Ampere",
+    8: "Ada Lovelace",
+    9: "Hopper",
+    10: "Blackwell",
+    13: "Rubin",
+}
+BRANDS = {
+    1: "Quadro",
+    2: "Tesla",
+    3: "NVS",
+    4: "Grid",
+    5: "GeForce",
+    6: "Titan",
+    7: "NvidiaVApps",
+    8: "NvidiaVPC",
+    9: "NvidiaVCS",
+    10: "NvidiaVWS",
+    11: "NvidiaCloudGaming",
+    12: "QuadroRTX",
+    13: "NvidiaRTX",
+    14: "Nvidia",
+    15: "GeForceRTX",
+    16: "TitanRTX",
+}
+ADDRESSING_MODES = {0: "None", 1: "HMM", 2: "ATS"}
+DISPLAY_ONLY = ("DGX Display", "NVIDIA DGX Display")
+
+
+def sysfs_bus_id(nvml_bus_id: str) -> str | None:
+    domain, _, rest = nvml_bus_id.lower().partition(":")
+    try:
+        return f"{int(domain, 16):04x}:{rest}" if rest else None
+    except ValueError:
+        return None
+
+
+def read_minor(handle: Any) -> int | None:
+    minor: int | None = unless(UNSUPPORTED, "nvmlDeviceGetMinorNumber", handle)
+    return minor
+
+
+def identify(handle: Any, gpu_uuid: str, index: int) -> Gpu:
+    pci = unless(UNSUPPORTED, "nvmlDeviceGetPciInfo_v3", handle)
+    current_index = optional("nvmlDeviceGetIndex", handle)
+    return Gpu(
+        uuid=gpu_uuid,
+        index=index if current_index is None else current_index,
+        minor=read_minor(handle),
+        product_name=unless(UNSUPPORTED, "nvmlDeviceGetName", handle) or "Unknown",
+        pci_bus_id=sysfs_bus_id(pci.busId) if pci else None,
+    )
+
+
+def describe(handle: Any, identity: Gpu, sys_root: Path) -> Gpu:
+    """Everything but MIG and the distances to other GPUs."""
+    memory = unless(UNSUPPORTED | DENIED, "nvmlDeviceGetMemoryInfo", handle)
+    capability = optional("nvmlDeviceGetCudaComputeCapability", handle)
+    nvlinks, nvswitch_links = _links(handle)
+    folder = sys_root / "bus/pci/devices" / identity.pci_bus_id if identity.pci_bus_id else None
+    numa_node = _number_in(folder / "numa_node") if folder else None
+    return Gpu(
+        uuid=identity.uuid,
+        index=identity.index,
+        minor=identity.minor,
+        product_name=identity.product_name,
+        brand=BRANDS.get(optional("nvmlDeviceGetBrand", handle), "Unknown"),
+        architecture=ARCHITECTURES.get(optional("nvmlDeviceGetArchitecture", handle), "Unknown"),
+        compute_capability=(capability[0], capability[1]) if capability else None,
+        memory_bytes=memory.total if memory and memory.total else None,
+        addressing_mode=ADDRESSING_MODES.get(optional("nvmlDeviceGetAddressingMode", handle)),
+        pci_bus_id=identity.pci_bus_id,
+        pci_class=_number_in(folder / "class") if folder else None,
+        pcie_root=_pcie_root(folder) if folder else None,
+        numa_node=numa_node if numa_node is not None and numa_node >= 0 else None,
+        # pynvml's default buffer is shared between threads.
+        module_id=optional("nvmlDeviceGetModuleId", handle, ctypes.c_uint()) or None,
+        nvlinks=nvlinks,
+        nvswitch_links=nvswitch_links,
+        clique=_clique(handle),
+        vgpu_guest=optional("nvmlDeviceGetVirtualizationMode", handle) == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
+    )
+
+
+def pci_distance(one: Any, other: Any) -> int | None:
+    try:
+        return int(call("nvmlDeviceGetTopologyCommonAncestor", one, other))
+    except CallError:  # whichever of the two is at fault, its own poll will say so
+        return None
+
+
+def _links(handle: Any) -> tuple[dict[str, int], int]:
+    direct: Counter[str] = Counter()
+    switched = 0
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        if optional("nvmlDeviceGetNvLinkState", handle, link) != pynvml.NVML_FEATURE_ENABLED:
+            continue
+        far_end = optional("nvmlDeviceGetNvLinkRemoteDeviceType", handle, link)
+        if far_end == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+            switched += 1
+        elif far_end != pynvml.NVML_NVLINK_DEVICE_TYPE_IBMNPU:
+            pci = optional("nvmlDeviceGetNvLinkRemotePciInfo", handle, link)
+            if pci and (peer := sysfs_bus_id(pci.busId)):
+                direct[peer] += 1
+    return dict(direct), switched
+
+
+def _clique(handle: Any) -> str | None:
+    for function, fabric in (
+        ("nvmlDeviceGetGpuFabricInfo", pynvml.c_nvmlGpuFabricInfo_t()),
+        ("nvmlDeviceGetGpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v2_t()),  # the first is deprecated
+    ):
+        if optional(function, handle, ctypes.byref(fabric)) is not None:
+            cluster = bytes(fabric.clusterUuid)
+            joined = fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and fabric.status == pynvml.NVML_SUCCESS
+            return f"{uuid.UUID(bytes=cluster)}.{fabric.cliqueId}" if joined and any(cluster) else None
+    return None
+
+
+def _number_in(path: Path) -> int | None:
+    try:
+        return int(path.read_text(), 0)
+    except (OSError, ValueError):
+        return None
+
+
+def _pcie_root(folder: Path) -> str | None:
+    try:
+        root = folder.resolve(strict=True).relative_to((folder.parents[3] / "devices").resolve()).parts[0]
+    except (OSError, ValueError, IndexError):
+        return None
+    return root if root.startswith("pci") else None

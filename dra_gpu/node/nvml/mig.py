@@ -1,0 +1,207 @@
+"""Reading and changing MIG state. Every change can be repeated after a crash at any step."""
+
+import contextlib
+import ctypes
+import time
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from dra_gpu.core.gpu import ComputeInstance, Gpu, GpuInstance, MigProfile, Placement
+from dra_gpu.core.profile_names import profile_name
+from dra_gpu.node.nvml.calls import ABSENT, DENIED, UNSUPPORTED, CallError, call, error_for, unless
+
+NO_SUCH = UNSUPPORTED | ABSENT
+RETRY_SECONDS = 0.2
+SWITCHES_WITHOUT_RESET = ("Hopper", "Blackwell", "Rubin")
+
+
+def read_mode(handle: Any) -> tuple[bool, bool] | None:
+    """The current and the pending mode."""
+    mode = unless(UNSUPPORTED, "nvmlDeviceGetMigMode", handle)
+    return (bool(mode[0]), bool(mode[1])) if mode else None
+
+
+def is_switchable(gpu: Gpu) -> bool:
+    newer = gpu.architecture in SWITCHES_WITHOUT_RESET or (gpu.compute_capability or (0, 0)) >= (9, 0)
+    return newer and not gpu.vgpu_guest
+
+
+def read_profiles(handle: Any, gpu_memory_bytes: int | None) -> tuple[MigProfile, ...]:
+    profiles: dict[int, MigProfile] = {}
+    for index in range(pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT):
+        if info := _profile_info("nvmlDeviceGetGpuInstanceProfileInfo", handle, index):
+            memory_bytes = info.memorySizeMB << 20
+            # Without the board's total there is no share to round, so the driver's own name is the best there is.
+            own_name = getattr(info, "name", "").removeprefix("MIG ")
+            name = profile_name(index, info.sliceCount, memory_bytes, gpu_memory_bytes or memory_bytes or 1)
+            profiles[info.id] = MigProfile(
+                name=name if gpu_memory_bytes else own_name or name,
+                id=info.id,
+                compute_slices=info.sliceCount,
+                max_instances=info.instanceCount,
+                memory_bytes=memory_bytes,
+                multiprocessors=info.multiprocessorCount,
+                copy_engines=info.copyEngineCount,
+                decoders=info.decoderCount,
+                encoders=info.encoderCount,
+                jpeg_engines=info.jpegCount,
+                ofa_engines=info.ofaCount,
+                placements=_placements(handle, info.id),
+            )
+    return tuple(profiles.values())
+
+
+def read_instances(handle: Any, profiles: tuple[MigProfile, ...]) -> tuple[GpuInstance, ...]:
+    devices = mig_devices(handle)
+    instances = []
+    for profile in profiles:
+        for _, info in _gpu_instances(handle, profile):
+            inside = [_compute_instance(*device) for device in devices.pop(info.id, [])]
+            placement = Placement(info.placement.start, info.placement.size)
+            instances.append(GpuInstance(info.id, profile.id, placement, tuple(inside)))
+    if devices:
+        raise CallError("error", "NVML lists MIG devices but not their GPU instances, which takes root privileges")
+    return tuple(sorted(instances, key=lambda instance: instance.placement))
+
+
+def mig_devices(handle: Any) -> dict[int, list[tuple[int, Any]]]:
+    """The index and handle of each MIG device, by the ID of its GPU instance."""
+    devices: dict[int, list[tuple[int, Any]]] = {}
+    for index in range(call("nvmlDeviceGetMaxMigDeviceCount", handle)):
+        if device := unless(ABSENT, "nvmlDeviceGetMigDeviceHandleByIndex", handle, index):
+            devices.setdefault(call("nvmlDeviceGetGpuInstanceId", device), []).append((index, device))
+    return devices
+
+
+def set_mode(get_handle: Callable[[], Any], gpu: Gpu, enabled: bool, patience: float) -> None:
+    """Each step takes a new handle, as a switch can unbind the device."""
+    mode = read_mode(get_handle())
+    if mode is None:
+        raise CallError("error", "the GPU does not support MIG")
+    current, pending = mode
+    if current == enabled and (pending == enabled or not is_switchable(gpu)):
+        return
+    if not is_switchable(gpu):
+        raise CallError("error", "this GPU needs a reset for that, which is left to its administrator")
+
+    def switch() -> None:
+        if status := call("nvmlDeviceSetMigMode", get_handle(), int(enabled)):
+            raise error_for("nvmlDeviceSetMigMode", status)
+
+    try:
+        _retry_in_use(switch, patience)
+        if read_mode(get_handle()) != (enabled, enabled):
+            raise CallError("error", "the driver accepted the mode but did not activate it")
+    except CallError:
+        # A pending mode would spring on whoever resets the GPU next.
+        with contextlib.suppress(CallError):
+            if (left := read_mode(get_handle())) and left[0] != left[1]:
+                call("nvmlDeviceSetMigMode", get_handle(), int(left[0]))
+        raise
+
+
+def find(handle: Any, profile: MigProfile, placement: Placement) -> tuple[Any, int] | None:
+    """The handle and ID of the GPU instance in that place."""
+    for instance, info in _gpu_instances(handle, profile):
+        if Placement(info.placement.start, info.placement.size) == placement:
+            return instance, info.id
+    return None
+
+
+def create(handle: Any, profile: MigProfile, placement: Placement) -> None:
+    if found := find(handle, profile, placement):
+        instance = found[0]
+        if _compute_instances(instance):
+            return
+    else:
+        place = pynvml.c_nvmlGpuInstancePlacement_t(placement.start, placement.size)
+        instance = call("nvmlDeviceCreateGpuInstanceWithPlacement", handle, profile.id, ctypes.byref(place))
+    try:
+        filling = [info for info in _compute_profiles(instance) if info.sliceCount == profile.compute_slices]
+        if not filling:
+            raise CallError("error", f"the driver offers no compute instance that fills a {profile.name}")
+        call("nvmlGpuInstanceCreateComputeInstance", instance, filling[0].id)
+    except CallError:
+        with contextlib.suppress(CallError):  # what remains is completed or destroyed by the next attempt
+            call("nvmlGpuInstanceDestroy", instance)
+        raise
+
+
+def destroy(handle: Any, profile: MigProfile, placement: Placement, patience: float) -> None:
+    def attempt() -> None:
+        if found := find(handle, profile, placement):
+            for compute_instance in _compute_instances(found[0]):
+                call("nvmlComputeInstanceDestroy", compute_instance)
+            call("nvmlGpuInstanceDestroy", found[0])
+
+    _retry_in_use(attempt, patience)
+
+
+def _retry_in_use(attempt: Callable[[], None], patience: float) -> None:
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            return attempt()
+        except CallError as error:
+            if error.code != pynvml.NVML_ERROR_IN_USE or time.monotonic() >= deadline:
+                raise
+        time.sleep(RETRY_SECONDS)
+
+
+def _profile_info(function: str, *arguments: Any) -> Any:
+    try:
+        return call(function, *arguments)
+    except CallError as error:
+        if error.code == pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:  # an old driver has only the first version
+            return unless(NO_SUCH | DENIED, function, *arguments, 1)
+        if error.code in NO_SUCH | DENIED:
+            return None
+        raise
+
+
+def _placements(handle: Any, profile_id: int) -> tuple[Placement, ...]:
+    function, count = "nvmlDeviceGetGpuInstancePossiblePlacements", ctypes.c_uint()
+    if unless(NO_SUCH | DENIED, function, handle, profile_id, None, ctypes.byref(count)) is None or not count.value:
+        return ()
+    places = (pynvml.c_nvmlGpuInstancePlacement_t * count.value)()
+    call(function, handle, profile_id, places, ctypes.byref(count))
+    return tuple(sorted(Placement(place.start, place.size) for place in places[: count.value]))
+
+
+def _handles(function: str, owner: Any, profile_id: int, handle_type: Any, room: int) -> list[Any]:
+    handles, count = (handle_type * max(room, 1))(), ctypes.c_uint(room)
+    if unless(UNSUPPORTED, function, owner, profile_id, handles, ctypes.byref(count)) is None:
+        return []
+    return list(handles[: count.value])
+
+
+def _gpu_instances(handle: Any, profile: MigProfile) -> list[tuple[Any, Any]]:
+    room = max(profile.max_instances, len(profile.placements))
+    instances = _handles("nvmlDeviceGetGpuInstances", handle, profile.id, pynvml.c_nvmlGpuInstance_t, room)
+    return [(instance, call("nvmlGpuInstanceGetInfo", instance)) for instance in instances]
+
+
+def _compute_profiles(instance: Any) -> list[Any]:
+    function = "nvmlGpuInstanceGetComputeInstanceProfileInfo"
+    engines = pynvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
+    indexes = range(pynvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT)
+    return [info for index in indexes if (info := _profile_info(function, instance, index, engines))]
+
+
+def _compute_instances(instance: Any) -> list[Any]:
+    function, handle_type = "nvmlGpuInstanceGetComputeInstances", pynvml.c_nvmlComputeInstance_t
+    room = {info.id: info.instanceCount for info in _compute_profiles(instance)}
+    return [found for id_ in room for found in _handles(function, instance, id_, handle_type, room[id_])]
+
+
+def _compute_instance(mig_index: int, device: Any) -> ComputeInstance:
+    attributes = call("nvmlDeviceGetAttributes_v2", device)
+    return ComputeInstance(
+        id=call("nvmlDeviceGetComputeInstanceId", device),
+        uuid=call("nvmlDeviceGetUUID", device),
+        mig_index=mig_index,
+        compute_slices=attributes.computeInstanceSliceCount,
+        multiprocessors=attributes.multiprocessorCount,
+    )

@@ -1,0 +1,83 @@
+"""What parent and child say to each other, one JSON object a line.
+
+Parent: `{"limits": Limits}` once, then requests `{"id", "op", "target": Target | null, "args": [...]}`.
+Child: `{"id", "result"}` or `{"id", "failure": Failure}`, and at any time `{"report" | "xid" | "slow": ...}`.
+What a request changed is reported before it is answered.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dra_gpu.core.gpu import Gpu
+from dra_gpu.core.health import Signs
+
+
+@dataclass(frozen=True)
+class Limits:
+    """In seconds."""
+
+    query: float = 10.0  # queries take milliseconds, but can queue behind another client's slow call
+    change: float = 45.0  # starting GPUs that have no persistence mode takes seconds each, as does a MIG change
+    mode_in_use: float = 8.0  # long enough for another instance of this driver to see the pending mode and let go
+    partition_in_use: float = 2.0
+    poll: float = 1.0
+    probe: float = 2.0  # the shortest gap between looks at a GPU that we have let go of; each costs a process
+
+
+@dataclass(frozen=True)
+class Target:
+    """A GPU. Discovery knows only its index."""
+
+    index: int
+    uuid: str | None = None
+    pci_bus_id: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.uuid or f"the GPU at index {self.index}"
+
+
+FailureKind = Literal["lost", "needs-reset", "hung", "error", "driver", "unloaded"]
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: FailureKind
+    message: str
+
+    @property
+    def node_wide(self) -> bool:
+        return self.kind in ("driver", "unloaded")
+
+    def signs(self) -> Signs:
+        return Signs("error" if self.kind == "driver" or self.kind == "unloaded" else self.kind, self.message)
+
+
+@dataclass(frozen=True)
+class Report:
+    """One look at a GPU. Beside a failure, `gpu` is as much as could be read."""
+
+    uuid: str
+    at: float  # when the look began, on the monotonic clock
+    gpu: Gpu | None = None
+    signs: Signs | None = None
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class XidEvent:
+    uuid: str
+    at: float
+    xid: int
+    gpu_instance: int | None
+
+
+@dataclass(frozen=True)
+class SlowCall:
+    target: Target | None
+    call: str
+    seconds: float
+    stuck: bool  # past its limit
+
+    def failure(self) -> Failure:
+        return Failure("hung", f"The NVML call {self.call} does not return")

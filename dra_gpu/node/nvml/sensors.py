@@ -1,0 +1,111 @@
+"""What changes from moment to moment: signs of health, readings and processes."""
+
+from typing import Any
+
+import pynvml
+
+from dra_gpu.core.health import Signs
+from dra_gpu.core.readings import Readings
+from dra_gpu.node.nvml.calls import UNSUPPORTED, CallError, error_for, optional, unless
+
+VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
+MPS_SERVER = "nvidia-cuda-mps-server"
+CORRECTED, UNCORRECTED = pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
+
+
+def recovery_action(handle: Any) -> int | None:
+    return _field(handle, pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)
+
+
+def read_signs(handle: Any, *, partitioned: bool, mode_pending: bool) -> Signs:
+    action = recovery_action(handle)
+    rows = optional("nvmlDeviceGetRemappedRows", handle)
+    # Boards before Ampere retire pages instead.
+    remap_pending = rows[2] if rows else optional("nvmlDeviceGetRetiredPagesPendingStatus", handle)
+    return Signs(
+        recovery_action=action,
+        uncorrectable_errors=optional("nvmlDeviceGetTotalEccErrors", handle, UNCORRECTED, pynvml.NVML_VOLATILE_ECC),
+        remap_pending=None if remap_pending is None else bool(remap_pending),
+        remap_failed=bool(rows[3]) if rows else None,
+        energy=optional("nvmlDeviceGetTotalEnergyConsumption", handle),
+        # Asked only where it can decide whether we keep the GPU open.
+        in_use=bool(
+            (partitioned or mode_pending or remap_pending)
+            and optional("nvmlDeviceGetComputeRunningProcesses_v3", handle)
+        ),
+    )
+
+
+def read_readings(handle: Any) -> Readings:
+    rates = optional("nvmlDeviceGetUtilizationRates", handle)
+    encoder = optional("nvmlDeviceGetEncoderUtilization", handle)
+    decoder = optional("nvmlDeviceGetDecoderUtilization", handle)
+    memory = optional("nvmlDeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)
+    memory = memory or optional("nvmlDeviceGetMemoryInfo", handle)
+    celsius = optional("nvmlDeviceGetTemperature", handle, pynvml.NVML_TEMPERATURE_GPU)
+    if celsius is None:  # that call is deprecated
+        celsius = optional("nvmlDeviceGetTemperatureV", handle, pynvml.NVML_TEMPERATURE_GPU)
+    rows = optional("nvmlDeviceGetRemappedRows", handle)
+
+    def ecc(kind: int, period: int) -> Any:
+        return optional("nvmlDeviceGetTotalEccErrors", handle, kind, period)
+
+    return Readings(
+        gpu_percent=rates.gpu if rates else None,
+        memory_copy_percent=rates.memory if rates else None,
+        encoder_percent=encoder[0] if encoder else None,
+        decoder_percent=decoder[0] if decoder else None,
+        memory_used_bytes=memory.used if memory else None,
+        memory_free_bytes=memory.free if memory else None,
+        memory_reserved_bytes=getattr(memory, "reserved", None),
+        gpu_celsius=celsius,
+        memory_celsius=_field(handle, pynvml.NVML_FI_DEV_MEMORY_TEMP),
+        power_milliwatts=optional("nvmlDeviceGetPowerUsage", handle),
+        energy_millijoules=optional("nvmlDeviceGetTotalEnergyConsumption", handle),
+        sm_megahertz=optional("nvmlDeviceGetClockInfo", handle, pynvml.NVML_CLOCK_SM),
+        memory_megahertz=optional("nvmlDeviceGetClockInfo", handle, pynvml.NVML_CLOCK_MEM),
+        ecc_corrected_volatile=ecc(CORRECTED, pynvml.NVML_VOLATILE_ECC),
+        ecc_uncorrected_volatile=ecc(UNCORRECTED, pynvml.NVML_VOLATILE_ECC),
+        ecc_corrected_aggregate=ecc(CORRECTED, pynvml.NVML_AGGREGATE_ECC),
+        ecc_uncorrected_aggregate=ecc(UNCORRECTED, pynvml.NVML_AGGREGATE_ECC),
+        rows_remapped_correctable=rows[0] if rows else None,
+        rows_remapped_uncorrectable=rows[1] if rows else None,
+        row_remap_pending=bool(rows[2]) if rows else None,
+        row_remap_failed=bool(rows[3]) if rows else None,
+    )
+
+
+def has_processes(handle: Any) -> bool:
+    """For a GPU or a MIG device. An MPS server does not count, but its clients do."""
+    compute = _processes("Compute", handle)
+    return (
+        any(not _is_mps_server(process.pid) for process in compute)
+        or bool(_processes("MPSCompute", handle))
+        or bool(_processes("Graphics", handle))
+    )
+
+
+def _processes(kind: str, handle: Any) -> list[Any]:
+    return unless(UNSUPPORTED, f"nvmlDeviceGet{kind}RunningProcesses_v3", handle) or []
+
+
+def _is_mps_server(pid: int) -> bool:
+    """A process outside our PID namespace has no name here, and counts as work."""
+    try:
+        name = optional("nvmlSystemGetProcessName", pid) or ""
+    except (CallError, UnicodeDecodeError):
+        return False
+    return name.rpartition("/")[2] == MPS_SERVER
+
+
+def _field(handle: Any, field_id: int) -> int | None:
+    values = optional("nvmlDeviceGetFieldValues", handle, [field_id])
+    if values is None:
+        return None
+    field = values[0]
+    if status := field.nvmlReturn:
+        if (error := error_for("nvmlDeviceGetFieldValues", status)).grave:
+            raise error
+        return None
+    value_type = field.valueType
+    return int(getattr(field.value, VALUE_MEMBERS[value_type])) if value_type < len(VALUE_MEMBERS) else None

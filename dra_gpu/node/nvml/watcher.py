@@ -1,0 +1,106 @@
+"""A thread that waits for one GPU's events and polls it in between, so that a hang stays with that GPU."""
+
+import contextlib
+import os
+import threading
+import time
+import traceback
+from typing import Any
+
+import pynvml
+
+from dra_gpu.node.nvml.board import Board
+from dra_gpu.node.nvml.calls import CallError, call, work_on
+from dra_gpu.node.nvml.protocol import XidEvent
+
+# Any of these prompts a look. Single-bit errors are left out: they can come in storms, and call for nothing.
+WANTED_EVENTS = (
+    pynvml.nvmlEventTypeXidCriticalError
+    | pynvml.nvmlEventTypeDoubleBitEccError
+    | pynvml.nvmlEventTypeGpuUnavailableError
+    | pynvml.nvmlEventTypeGpuRecoveryAction
+)
+NO_INSTANCE = 0xFFFFFFFF
+WAIT_SECONDS = 0.5  # a wait cannot be interrupted, and a MIG mode change has to sit it out
+CALM_SECONDS = 0.1  # the least time between looks in a storm of events
+POLLS_PER_LOOK = 3  # the other polls are glances
+
+
+class Watcher:
+    def __init__(self, board: Board, poll_seconds: float) -> None:
+        """Events count from the moment that this returns."""
+        self._board = board
+        self._poll_seconds = poll_seconds
+        self._stopping = threading.Event()
+        self._events: Any = None
+        self._mig_enabled = False
+        self._subscribe()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Returns once the event set is freed."""
+        self._stopping.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        work_on(self._board.target)
+        try:
+            self._watch()
+        except Exception:  # a GPU that is silently unwatched is worse than a new child
+            traceback.print_exc()
+            os._exit(1)
+        self._unsubscribe()
+
+    def _watch(self) -> None:
+        polls, due = 0, time.monotonic() + self._poll_seconds
+        prompted = False
+        while not self._stopping.is_set():
+            if self._wait(min(max(due - time.monotonic(), 0), WAIT_SECONDS)):
+                prompted, due = True, min(due, time.monotonic() + CALM_SECONDS)
+            if time.monotonic() < due - 0.01:
+                continue
+            polls += 1
+            if prompted or polls % POLLS_PER_LOOK == 0 or not self._board.glance():
+                self._board.look(always_send=False)
+                if self._events is None or self._mig_enabled != self._board.mig_enabled():
+                    self._unsubscribe()
+                    self._subscribe()
+            prompted, due = False, time.monotonic() + self._poll_seconds
+
+    def _wait(self, seconds: float) -> bool:
+        """Whether something happened."""
+        until = time.monotonic() + seconds
+        if self._events is not None:
+            try:
+                self._forward(call("nvmlEventSetWait_v2", self._events, round(seconds * 1000)))
+                return True
+            except CallError as error:
+                if error.code != pynvml.NVML_ERROR_TIMEOUT:
+                    self._unsubscribe()
+                    return error.grave
+        if (left := until - time.monotonic()) > 0.01:  # a wait may end early
+            self._stopping.wait(left)
+        return False
+
+    def _forward(self, event: Any) -> None:
+        if event.eventType & pynvml.nvmlEventTypeXidCriticalError:
+            instance = None if event.gpuInstanceId == NO_INSTANCE else event.gpuInstanceId
+            self._board.send("xid", XidEvent(self._board.uuid, time.monotonic(), event.eventData, instance))
+
+    def _subscribe(self) -> None:
+        """A GPU without events is still polled."""
+        self._mig_enabled = self._board.mig_enabled()
+        try:
+            handle = self._board.new_handle()
+            if wanted := WANTED_EVENTS & call("nvmlDeviceGetSupportedEventTypes", handle):
+                self._events = call("nvmlEventSetCreate")
+                call("nvmlDeviceRegisterEvents", handle, wanted, self._events)
+        except CallError:
+            self._unsubscribe()
+
+    def _unsubscribe(self) -> None:
+        events, self._events = self._events, None
+        if events is not None:
+            with contextlib.suppress(CallError):
+                call("nvmlEventSetFree", events)
