@@ -1,0 +1,194 @@
+"""Sessions, handles and what a board says about itself."""
+
+import ctypes
+
+import pynvml
+
+from dra_gpu.sim.calls.table import (
+    DEVICE,
+    GPU,
+    POINTER,
+    UINT,
+    Finder,
+    call,
+    fill,
+    found,
+    number,
+    put,
+    put_handle,
+    put_text,
+    require_version,
+)
+from dra_gpu.sim.partitions import device_name
+from dra_gpu.sim.session import Session, Target
+from dra_gpu.sim.state import COMPUTE_MODES, Board, Code, Node, require
+
+VENDOR = 0x10DE
+VIRTUALIZATION_MODES = {"none": 0, "passthrough": 1, "vgpu": 2}
+
+
+@call("nvmlInitWithFlags", UINT, needs_session=False)
+@call("nvmlInit_v2", needs_session=False)
+def initialize(session: Session, flags: int = 0) -> None:
+    session.initialize(flags)
+
+
+@call("nvmlShutdown", needs_session=False)
+def shut_down(session: Session) -> None:
+    session.shut_down()
+
+
+@call("nvmlSystemGetDriverVersion", POINTER, UINT)
+def driver_version(session: Session, out: int, size: int) -> None:
+    put_text(out, size, session.library_version)
+
+
+@call("nvmlSystemGetNVMLVersion", POINTER, UINT)
+def nvml_version(session: Session, out: int, size: int) -> None:
+    put_text(out, size, f"{session.node().cuda_version // 1000}.{session.library_version}")
+
+
+@call("nvmlSystemGetCudaDriverVersion", POINTER)
+@call("nvmlSystemGetCudaDriverVersion_v2", POINTER)
+def cuda_version(session: Session, out: int) -> None:
+    put(out, session.node().cuda_version)
+
+
+@call("nvmlDeviceGetCount_v2", POINTER)
+def count(session: Session, out: int) -> None:
+    put(out, len(session.node().present))
+
+
+def _at_index(session: Session, node: Node, index: int) -> Board | None:
+    boards = node.present
+    return boards[index] if index < len(boards) else None
+
+
+def _with_bus_id(session: Session, node: Node, text: int) -> Board | None:
+    domain, _, rest = _text(text).lower().partition(":")
+    return next((board for board in node.present if board.bus_id == f"{domain.lstrip('0'):0>4}:{rest}"), None)
+
+
+def _with_uuid(session: Session, node: Node, text: int) -> Board | None:
+    uuid = _text(text)
+    if not uuid.startswith("MIG-"):
+        return next((board for board in node.present if board.uuid == uuid), None)
+    for board in node.present:
+        if any(c.uuid == uuid for i in session.store.gpu(board.uuid).instances for c in i.compute_instances):
+            return board
+    return None
+
+
+def _text(address: int) -> str:
+    return ctypes.string_at(address).decode(errors="replace") if address else ""
+
+
+def _open(session: Session, find: Finder, key: int, otherwise: Code) -> Board:
+    board = found(find(session, session.node(), key), otherwise)
+    require(not session.store.gpu(board.uuid).lost, Code.GPU_IS_LOST)
+    session.attach(board.uuid)
+    return board
+
+
+@call("nvmlDeviceGetHandleByIndex_v2", UINT, POINTER, finds=_at_index)
+def handle_by_index(session: Session, index: int, out: int) -> None:
+    board = _open(session, _at_index, index, Code.INVALID_ARGUMENT)
+    put_handle(out, session.handle("gpu", board, session.store.gpu(board.uuid)))
+
+
+@call("nvmlDeviceGetHandleByPciBusId_v2", POINTER, POINTER, finds=_with_bus_id)
+def handle_by_bus_id(session: Session, text: int, out: int) -> None:
+    board = _open(session, _with_bus_id, text, Code.NOT_FOUND)
+    put_handle(out, session.handle("gpu", board, session.store.gpu(board.uuid)))
+
+
+@call("nvmlDeviceGetHandleByUUID", POINTER, POINTER, finds=_with_uuid)
+def handle_by_uuid(session: Session, text: int, out: int) -> None:
+    board = _open(session, _with_uuid, text, Code.NOT_FOUND)
+    state, uuid = session.store.gpu(board.uuid), _text(text)
+    if uuid == board.uuid:
+        put_handle(out, session.handle("gpu", board, state))
+        return
+    matches = ((i, c) for i in state.instances for c in i.compute_instances if c.uuid == uuid)
+    put_handle(out, session.handle("mig", board, state, *found(next(matches, None), Code.NOT_FOUND)))
+
+
+@call("nvmlDeviceGetName", DEVICE, POINTER, UINT)
+def name(session: Session, device: Target, out: int, size: int) -> None:
+    suffix = f" MIG {device_name(device.profile, device.compute.slices)}" if device.is_mig else ""
+    put_text(out, size, device.model.name + suffix)
+
+
+@call("nvmlDeviceGetUUID", DEVICE, POINTER, UINT)
+def uuid(session: Session, device: Target, out: int, size: int) -> None:
+    put_text(out, size, device.compute.uuid if device.is_mig else device.board.uuid)
+
+
+@call("nvmlDeviceGetSerial", GPU, POINTER, UINT)
+def serial(session: Session, gpu: Target, out: int, size: int) -> None:
+    require(not gpu.model.display, Code.NOT_SUPPORTED)
+    put_text(out, size, f"165{int(gpu.board.uuid[4:12], 16):010}")
+
+
+number("nvmlDeviceGetIndex", GPU, lambda gpu: gpu.node.present.index(gpu.board))
+number("nvmlDeviceGetMinorNumber", GPU, lambda gpu: gpu.board.minor)
+number("nvmlDeviceGetBrand", GPU, lambda gpu: gpu.model.brand if gpu.board.brand is None else gpu.board.brand)
+number("nvmlDeviceGetArchitecture", GPU, lambda gpu: gpu.board.architecture or gpu.model.architecture)
+number("nvmlDeviceGetVirtualizationMode", GPU, lambda gpu: VIRTUALIZATION_MODES[gpu.board.virtualization])
+number("nvmlDeviceGetModuleId", GPU, lambda gpu: gpu.board.slot % 8 + 1 if gpu.model.sxm else None)
+number("nvmlDeviceGetPersistenceMode", GPU, lambda gpu: 0)
+
+
+@call("nvmlDeviceGetCudaComputeCapability", GPU, POINTER, POINTER)
+def capability(session: Session, gpu: Target, major: int, minor: int) -> None:
+    put(major, gpu.model.capability[0])
+    put(minor, gpu.model.capability[1])
+
+
+@call("nvmlDeviceGetAddressingMode", GPU, POINTER)
+def addressing_mode(session: Session, gpu: Target, out: int) -> None:
+    require_version(out, pynvml.nvmlDeviceAddressingMode_v1)
+    fill(pynvml.c_nvmlDeviceAddressingMode_t, out, value=gpu.model.addressing)
+
+
+def pci_fields(domain: int, bus: int, device_id: int, subsystem: int) -> dict[str, object]:
+    return {
+        "domain": domain,
+        "bus": bus,
+        "device": 0,
+        "pciDeviceId": device_id << 16 | VENDOR,
+        "pciSubSystemId": subsystem << 16 | VENDOR,
+        "busId": f"{domain:08X}:{bus:02X}:00.0",
+    }
+
+
+def _board_fields(board: Board) -> dict[str, object]:
+    return pci_fields(board.pci_domain, board.pci_bus, board.model.pci_device, board.model.pci_subsystem)
+
+
+def put_pci_info(out: int, board: Board) -> None:
+    fill(pynvml.nvmlPciInfo_t, out, busIdLegacy=board.bus_id.upper(), **_board_fields(board))
+
+
+@call("nvmlDeviceGetPciInfo_v3", GPU, POINTER)
+def pci_info(session: Session, gpu: Target, out: int) -> None:
+    put_pci_info(out, gpu.board)
+
+
+@call("nvmlDeviceGetPciInfoExt", GPU, POINTER)
+def extended_pci_info(session: Session, gpu: Target, out: int) -> None:
+    require_version(out, pynvml.nvmlPciInfoExt_v1)
+    subclass = 0 if gpu.model.display else 2
+    fill(pynvml.nvmlPciInfoExt_v1_t, out, baseClass=3, subClass=subclass, **_board_fields(gpu.board))
+
+
+@call("nvmlDeviceGetComputeMode", GPU, POINTER)
+def compute_mode(session: Session, gpu: Target, out: int) -> None:
+    put(out, session.store.setting(gpu.board.uuid, "compute-mode"))
+
+
+@call("nvmlDeviceSetComputeMode", GPU, UINT)
+def set_compute_mode(session: Session, gpu: Target, mode: int) -> None:
+    require(mode in COMPUTE_MODES, Code.INVALID_ARGUMENT)
+    require(mode == 0 or not gpu.state.mig_enabled, Code.NOT_SUPPORTED)
+    session.store.record_setting(gpu.board.uuid, "compute-mode", mode)

@@ -1,0 +1,182 @@
+"""What changes while a GPU works: memory, processes, sensors and error counters."""
+
+import ctypes
+import functools
+import time
+from collections.abc import Callable
+
+import pynvml
+
+from dra_gpu.sim.calls.table import (
+    DEVICE,
+    GPU,
+    INT,
+    POINTER,
+    POINTER_OR_NULL,
+    UINT,
+    call,
+    fill,
+    found,
+    number,
+    put,
+    require_version,
+)
+from dra_gpu.sim.models import AMPERE
+from dra_gpu.sim.session import Session, Target
+from dra_gpu.sim.state import Code, Process, require
+
+MIB = 2**20
+SAMPLING_MICROSECONDS = 200_000
+# Graphics, multiprocessor, memory and video clocks in MHz. They are plausible, and the same for every model.
+IDLE_CLOCKS, BUSY_CLOCKS = (345, 345, 2619, 765), (1980, 1980, 2619, 1545)
+
+
+def _memory(device: Target) -> tuple[int, int, int]:
+    """Total, reserved and used bytes."""
+    total = found(device.model.memory_mib, Code.NOT_SUPPORTED)
+    reserved, processes = device.model.reserved_mib, device.state.processes
+    if device.is_mig:
+        total, reserved = device.profile.memory_mib, 0
+        processes = tuple(process for process in processes if process.gpu_instance == device.instance.id)
+    return total * MIB, reserved * MIB, min(total - reserved, sum(process.memory_mib for process in processes)) * MIB
+
+
+@call("nvmlDeviceGetMemoryInfo", DEVICE, POINTER)
+def memory(session: Session, device: Target, out: int) -> None:
+    total, reserved, used = _memory(device)
+    fill(pynvml.c_nvmlMemory_t, out, total=total, used=reserved + used, free=total - reserved - used)
+
+
+@call("nvmlDeviceGetMemoryInfo_v2", DEVICE, POINTER)
+def memory_with_reserve(session: Session, device: Target, out: int) -> None:
+    require_version(out, pynvml.nvmlMemory_v2)
+    total, reserved, used = _memory(device)
+    fill(pynvml.c_nvmlMemory_v2_t, out, total=total, reserved=reserved, used=used, free=total - reserved - used)
+
+
+def _runs_on(process: Process, device: Target) -> bool:
+    place = (process.gpu_instance, process.compute_instance)
+    return not device.is_mig or place == (device.instance.id, device.compute.id)
+
+
+def processes(kind: str, session: Session, device: Target, count: int, array: int | None) -> None:
+    running = [process for process in device.state.processes if process.kind == kind and _runs_on(process, device)]
+    room = ctypes.c_uint.from_address(count).value if array else 0
+    put(count, len(running))
+    require(len(running) <= room, Code.INSUFFICIENT_SIZE)
+    for position, process in enumerate(running):
+        fill(
+            pynvml.c_nvmlProcessInfo_v3_t,
+            (array or 0) + position * ctypes.sizeof(pynvml.c_nvmlProcessInfo_v3_t),
+            pid=process.pid,
+            usedGpuMemory=process.memory_mib * MIB,
+            gpuInstanceId=process.gpu_instance,
+            computeInstanceId=process.compute_instance,
+        )
+
+
+for _name, _kind in (("Compute", "compute"), ("Graphics", "graphics"), ("MPSCompute", "mps")):
+    _enter = call(f"nvmlDeviceGet{_name}RunningProcesses_v3", DEVICE, POINTER, POINTER_OR_NULL)
+    _enter(functools.partial(processes, _kind))
+
+
+@call("nvmlDeviceGetUtilizationRates", DEVICE, POINTER)
+def utilization(session: Session, device: Target, out: int) -> None:
+    require(not device.state.mig_enabled, Code.NOT_SUPPORTED)
+    readings = device.state.readings
+    fill(pynvml.c_nvmlUtilization_t, out, gpu=readings.utilization, memory=readings.memory_utilization)
+
+
+@call("nvmlDeviceGetEncoderUtilization", DEVICE, POINTER, POINTER)
+@call("nvmlDeviceGetDecoderUtilization", DEVICE, POINTER, POINTER)
+def video_utilization(session: Session, device: Target, percent: int, period: int) -> None:
+    require(not device.state.mig_enabled, Code.NOT_SUPPORTED)
+    put(percent, 0)
+    put(period, SAMPLING_MICROSECONDS)
+
+
+@call("nvmlDeviceGetTemperature", GPU, UINT, POINTER)
+def temperature(session: Session, gpu: Target, sensor: int, out: int) -> None:
+    require(sensor == pynvml.NVML_TEMPERATURE_GPU, Code.INVALID_ARGUMENT)
+    put(out, gpu.state.readings.temperature)
+
+
+@call("nvmlDeviceGetTemperatureV", GPU, POINTER)
+def versioned_temperature(session: Session, gpu: Target, out: int) -> None:
+    require_version(out, pynvml.nvmlTemperature_v1)
+    fill(pynvml.c_nvmlTemperature_v1_t, out, temperature=gpu.state.readings.temperature)
+
+
+number("nvmlDeviceGetPowerUsage", GPU, lambda gpu: gpu.state.readings.power_milliwatts)
+number("nvmlDeviceGetEnforcedPowerLimit", GPU, lambda gpu: gpu.model.watts * 1000)
+number("nvmlDeviceGetPowerManagementLimit", GPU, lambda gpu: gpu.model.watts * 1000)
+number("nvmlDeviceGetPcieReplayCounter", GPU, lambda gpu: 0)
+
+
+@call("nvmlDeviceGetTotalEnergyConsumption", GPU, POINTER)
+def energy(session: Session, gpu: Target, out: int) -> None:
+    put(out, gpu.state.readings.energy_at(time.time()), ctypes.c_ulonglong)
+
+
+@call("nvmlDeviceGetClockInfo", GPU, UINT, POINTER)
+def clock(session: Session, gpu: Target, kind: int, out: int) -> None:
+    require(kind < len(IDLE_CLOCKS), Code.INVALID_ARGUMENT)
+    put(out, (BUSY_CLOCKS if gpu.state.readings.utilization else IDLE_CLOCKS)[kind])
+
+
+@call("nvmlDeviceGetEccMode", GPU, POINTER, POINTER)
+def ecc_mode(session: Session, gpu: Target, current: int, pending: int) -> None:
+    require(gpu.model.ecc, Code.NOT_SUPPORTED)
+    put(current, 1)
+    put(pending, 1)
+
+
+def _ecc_errors(gpu: Target, position: int) -> int | None:
+    counts = gpu.state.memory
+    volatile = (counts.corrected_errors, counts.uncorrected_errors)
+    lifetime = (counts.lifetime_corrected_errors, counts.lifetime_uncorrected_errors)
+    return (*volatile, *lifetime)[position] if gpu.model.ecc else None
+
+
+@call("nvmlDeviceGetTotalEccErrors", GPU, UINT, UINT, POINTER)
+def ecc_errors(session: Session, gpu: Target, uncorrected: int, lifetime: int, out: int) -> None:
+    require(uncorrected < 2 and lifetime < 2, Code.INVALID_ARGUMENT)
+    put(out, found(_ecc_errors(gpu, 2 * lifetime + uncorrected), Code.NOT_SUPPORTED), ctypes.c_ulonglong)
+
+
+def _remapping(gpu: Target, position: int) -> int | None:
+    """Rows remapped for correctable and for uncorrectable errors, then whether one is pending or has failed."""
+    rows = gpu.state.memory
+    supported = gpu.model.ecc and gpu.model.architecture >= AMPERE
+    return (0, rows.remapped_rows, rows.remap_pending, rows.remap_failed)[position] if supported else None
+
+
+@call("nvmlDeviceGetRemappedRows", GPU, POINTER, POINTER, POINTER, POINTER)
+def remapped_rows(session: Session, gpu: Target, *outs: int) -> None:
+    for position, out in enumerate(outs):
+        put(out, found(_remapping(gpu, position), Code.NOT_SUPPORTED))
+
+
+FIELDS: dict[int, Callable[[Target], int | None]] = {
+    **{pynvml.NVML_FI_DEV_ECC_SBE_VOL_TOTAL + n: functools.partial(_ecc_errors, position=n) for n in range(4)},
+    **{pynvml.NVML_FI_DEV_REMAPPED_COR + n: functools.partial(_remapping, position=n) for n in range(4)},
+    pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION: lambda gpu: gpu.state.recovery_action,
+    pynvml.NVML_FI_DEV_MEMORY_TEMP: lambda gpu: gpu.state.readings.temperature if gpu.model.sxm else None,
+    pynvml.NVML_FI_DEV_TOTAL_ENERGY_CONSUMPTION: lambda gpu: gpu.state.readings.energy_at(time.time()),
+    pynvml.NVML_FI_DEV_POWER_INSTANT: lambda gpu: gpu.state.readings.power_milliwatts,
+    pynvml.NVML_FI_DEV_NVLINK_LINK_COUNT: lambda gpu: gpu.model.nvlinks,
+    pynvml.NVML_FI_DEV_NVSWITCH_CONNECTED_LINK_COUNT: lambda gpu: gpu.model.nvlinks * gpu.board.on_switch,
+}
+
+
+@call("nvmlDeviceGetFieldValues", GPU, INT, POINTER)
+def field_values(session: Session, gpu: Target, count: int, array: int) -> None:
+    require(count > 0, Code.INVALID_ARGUMENT)
+    for field in (pynvml.c_nvmlFieldValue_t * count).from_address(array):
+        field_id = field.fieldId
+        value = FIELDS[field_id](gpu) if field_id in FIELDS else None
+        field.nvmlReturn = Code.NOT_SUPPORTED if value is None else Code.SUCCESS
+        field.timestamp = time.time_ns() // 1000
+        narrow = field_id == pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
+        field.valueType = pynvml.NVML_VALUE_TYPE_UNSIGNED_INT if narrow else pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG
+        field.value.ullVal = value or 0

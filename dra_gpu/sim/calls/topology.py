@@ -1,0 +1,81 @@
+"""How the boards are wired: PCI, NVLink and the fabric between nodes."""
+
+import ctypes
+
+import pynvml
+
+from dra_gpu.sim.calls.discovery import pci_fields, put_pci_info
+from dra_gpu.sim.calls.table import GPU, POINTER, UINT, call, fill, put, require_version
+from dra_gpu.sim.models import HOPPER
+from dra_gpu.sim.session import Session, Target
+from dra_gpu.sim.state import Board, Code, require
+
+SWITCH_DEVICE_ID = 0x22A3
+FIRST_SWITCH_BUS, SWITCHES = 0x05, 4
+
+
+@call("nvmlDeviceGetTopologyCommonAncestor", GPU, GPU, POINTER)
+def common_ancestor(session: Session, first: Target, second: Target, out: int) -> None:
+    one, other = first.board, second.board
+    if one == other:
+        put(out, pynvml.NVML_TOPOLOGY_INTERNAL)
+    elif (one.pci_domain, one.pci_root_bus) == (other.pci_domain, other.pci_root_bus):
+        put(out, pynvml.NVML_TOPOLOGY_SINGLE)
+    else:
+        put(out, pynvml.NVML_TOPOLOGY_NODE if one.numa_node == other.numa_node else pynvml.NVML_TOPOLOGY_SYSTEM)
+
+
+def _peer(gpu: Target, link: int) -> Board | None:
+    peers = gpu.board.nvlink_peers
+    return gpu.node.boards[peers[link]] if link < len(peers) else None
+
+
+def _is_active(gpu: Target, link: int) -> bool:
+    require(gpu.model.nvlinks, Code.NOT_SUPPORTED)
+    require(link < gpu.model.nvlinks, Code.INVALID_ARGUMENT)
+    peer = _peer(gpu, link)
+    return gpu.board.on_switch or (peer is not None and peer.present)
+
+
+@call("nvmlDeviceGetNvLinkState", GPU, UINT, POINTER)
+def link_state(session: Session, gpu: Target, link: int, out: int) -> None:
+    put(out, _is_active(gpu, link))
+
+
+@call("nvmlDeviceGetNvLinkRemoteDeviceType", GPU, UINT, POINTER)
+def remote_type(session: Session, gpu: Target, link: int, out: int) -> None:
+    require(_is_active(gpu, link), Code.NOT_SUPPORTED)
+    put(out, pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH if gpu.board.on_switch else pynvml.NVML_NVLINK_DEVICE_TYPE_GPU)
+
+
+@call("nvmlDeviceGetNvLinkRemotePciInfo_v2", GPU, UINT, POINTER)
+def remote_pci_info(session: Session, gpu: Target, link: int, out: int) -> None:
+    require(_is_active(gpu, link), Code.NOT_SUPPORTED)
+    if peer := _peer(gpu, link):
+        put_pci_info(out, peer)
+        return
+    bus = FIRST_SWITCH_BUS + link % SWITCHES
+    fill(pynvml.nvmlPciInfo_t, out, busIdLegacy=f"0000:{bus:02X}:00.0", **pci_fields(0, bus, SWITCH_DEVICE_ID, 0))
+
+
+def _fabric(gpu: Target) -> dict[str, object]:
+    """A switch inside one machine completes its registration too, but with a cluster UUID of zeros."""
+    require(gpu.node.clique or (gpu.board.on_switch and gpu.model.architecture >= HOPPER), Code.NOT_SUPPORTED)
+    cluster, _, clique_id = (gpu.node.clique or f"{0:032}.0").partition(".")
+    return {
+        "clusterUuid": (ctypes.c_ubyte * 16)(*bytes.fromhex(cluster.replace("-", ""))),
+        "cliqueId": int(clique_id),
+        "status": Code.SUCCESS,
+        "state": pynvml.NVML_GPU_FABRIC_STATE_COMPLETED,
+    }
+
+
+@call("nvmlDeviceGetGpuFabricInfo", GPU, POINTER)
+def fabric_info(session: Session, gpu: Target, out: int) -> None:
+    fill(pynvml.c_nvmlGpuFabricInfo_t, out, **_fabric(gpu))
+
+
+@call("nvmlDeviceGetGpuFabricInfoV", GPU, POINTER)
+def versioned_fabric_info(session: Session, gpu: Target, out: int) -> None:
+    require_version(out, pynvml.nvmlGpuFabricInfo_v2, pynvml.nvmlGpuFabricInfo_v3)
+    fill(pynvml.c_nvmlGpuFabricInfo_v2_t, out, healthMask=0, **_fabric(gpu))  # version 3 only adds a field

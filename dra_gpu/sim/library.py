@@ -1,0 +1,85 @@
+"""A stand-in for libnvidia-ml: assign `load(folder)` to `pynvml.nvmlLib`."""
+
+import ctypes
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from dra_gpu.sim.calls import CALLS
+from dra_gpu.sim.calls.table import HANDLE_KINDS, Argument, Call
+from dra_gpu.sim.faults import family, suffer
+from dra_gpu.sim.machine import require_simulator
+from dra_gpu.sim.session import Session
+from dra_gpu.sim.state import Code, Node, Refusal, require
+from dra_gpu.sim.store import Store
+
+C_TYPES = {Argument.UINT: ctypes.c_uint, Argument.INT: ctypes.c_int, Argument.MASK: ctypes.c_ulonglong}
+ERROR_TEXTS = {code: ctypes.create_string_buffer(code.name.replace("_", " ").title().encode()) for code in Code}
+
+
+class Library:
+    def __init__(self, folder: Path) -> None:
+        self._session = Session(Store(folder))
+        self.nvmlErrorString = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
+            lambda code: ctypes.addressof(ERROR_TEXTS.get(code, ERROR_TEXTS[Code.UNKNOWN]))
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in CALLS:
+            raise AttributeError(name)
+        call, fault_name = CALLS[name], family(name)
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int, *(C_TYPES.get(kind, ctypes.c_void_p) for kind in call.arguments))
+        return vars(self).setdefault(name, prototype(lambda *values: self._answer(call, fault_name, values)))
+
+    def close(self) -> None:
+        """Let go of everything, as the death of the process would."""
+        self._session.close()
+
+    def _answer(self, call: Call, fault_name: str, values: tuple[Any, ...]) -> int:
+        """Nothing may be raised from here: ctypes would print it and return an arbitrary code."""
+        try:
+            self._run(call, fault_name, values)
+        except Refusal as refusal:
+            return refusal.code
+        except FileNotFoundError:
+            return Code.DRIVER_NOT_LOADED
+        except PermissionError:
+            return Code.NO_PERMISSION
+        except OSError:
+            return Code.OPERATING_SYSTEM
+        except BaseException:
+            traceback.print_exc(file=sys.stderr)
+            return Code.UNKNOWN
+        return Code.SUCCESS
+
+    def _run(self, call: Call, fault_name: str, values: tuple[Any, ...]) -> None:
+        session = self._session
+        current_node = session.node if call.needs_session else session.store.node
+        node = current_node()
+        if node.faults:
+            suffer(session.store, node.faults, fault_name, self._gpu_of(call, node, values))
+            node = current_node()
+        pairs = zip(call.arguments, values, strict=True)
+        call.answer(session, *(self._convert(kind, value, node) for kind, value in pairs))
+
+    def _gpu_of(self, call: Call, node: Node, values: tuple[Any, ...]) -> str | None:
+        if call.finds:
+            board = call.finds(self._session, node, values[0])
+            return board.uuid if board else None
+        reference = self._session.reference(values[0]) if values and call.arguments[0] in HANDLE_KINDS else None
+        return reference.uuid if reference else None
+
+    def _convert(self, kind: Argument, value: Any, node: Node) -> Any:
+        if kind in HANDLE_KINDS:
+            reference = self._session.reference(value)
+            if reference is None or reference.kind not in HANDLE_KINDS[kind]:
+                raise Refusal(Code.INVALID_ARGUMENT)
+            return self._session.resolve(reference, node)
+        require(value or kind is not Argument.POINTER, Code.INVALID_ARGUMENT)
+        return value
+
+
+def load(folder: Path) -> Library:
+    require_simulator(folder)
+    return Library(folder)

@@ -1,0 +1,28 @@
+"""The machine that a simulator folder stands for. Kept light, because the daemon imports it."""
+
+import sys
+from pathlib import Path
+
+from dra_gpu.core.errors import InputError
+from dra_gpu.node.machine import Machine
+
+STATE_FOLDER = "simulator"
+NODE_FILE = f"{STATE_FOLDER}/node.json"
+
+
+def require_simulator(folder: Path) -> None:
+    try:
+        found = (folder / NODE_FILE).is_file()
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}. Run this as the user who created it.") from error
+    if not found:
+        raise InputError(
+            f"{folder} holds no simulated GPUs. Make some with `dra-gpu sim create {folder} --gpus h100:8`."
+        )
+
+
+def simulated_machine(folder: Path, host_root: Path = Path("/")) -> Machine:
+    folder = folder.absolute()
+    require_simulator(folder)
+    command = (sys.executable, "-P", "-m", "dra_gpu.sim.worker", str(folder))
+    return Machine(folder, folder, host_root, sys=folder / "sys", proc=folder / "proc", nvml_command=command)

@@ -1,0 +1,41 @@
+"""Where simulated MPS daemons record their settings. A record counts while its daemon holds a lock."""
+
+import contextlib
+import fcntl
+import json
+import os
+from typing import Any
+
+from dra_gpu.node.files import replace_file
+from dra_gpu.sim.store import Store
+
+
+class Record:
+    """The daemon's side. The lock lasts as long as the process."""
+
+    def __init__(self, store: Store) -> None:
+        self._path = store.mps / f"{os.urandom(8).hex()}.json"
+        self._lock = os.open(self._path.with_suffix(".lock"), os.O_RDONLY | os.O_CREAT, 0o644)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self._driver_loads = store.node().driver_loads
+
+    def write(self, settings: dict[str, Any]) -> None:
+        content = json.dumps({"driverLoads": self._driver_loads, "settings": settings})
+        replace_file(self._path, content.encode(), durable=False)
+
+    def remove(self) -> None:
+        self._path.unlink(missing_ok=True)
+        self._path.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def live_daemons(store: Store) -> list[dict[str, Any]]:
+    daemons = []
+    for path in sorted(store.mps.glob("*.json")):
+        with contextlib.suppress(FileNotFoundError), path.with_suffix(".lock").open("rb") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)  # shared, so that two readers do not fool each other
+            except BlockingIOError:
+                record = json.loads(path.read_bytes())
+                if record["driverLoads"] == store.node().driver_loads:
+                    daemons.append(record["settings"])
+    return daemons

@@ -1,0 +1,5 @@
+#!/bin/sh
+# Stands in for NVIDIA's program. It needs dra-gpu's Python, so it runs on the node and in the driver's image.
+python=@PYTHON@
+[ -x "$python" ] || python=python3
+exec "$python" -P -m dra_gpu.sim.mps_control "${0%/usr/bin/*}" "$@"

@@ -1,0 +1,185 @@
+"""What the simulated hardware remembers, and how NVML says no."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+from dra_gpu.sim.models import MODELS, Model
+
+NO_INSTANCE = 0xFFFFFFFF
+COMPUTE_MODES = {0: "DEFAULT", 2: "PROHIBITED", 3: "EXCLUSIVE_PROCESS"}
+
+
+class Code(IntEnum):
+    SUCCESS = 0
+    UNINITIALIZED = 1
+    INVALID_ARGUMENT = 2
+    NOT_SUPPORTED = 3
+    NO_PERMISSION = 4
+    NOT_FOUND = 6
+    INSUFFICIENT_SIZE = 7
+    INSUFFICIENT_POWER = 8
+    DRIVER_NOT_LOADED = 9
+    TIMEOUT = 10
+    IRQ_ISSUE = 11
+    LIBRARY_NOT_FOUND = 12
+    FUNCTION_NOT_FOUND = 13
+    CORRUPTED_INFOROM = 14
+    GPU_IS_LOST = 15
+    RESET_REQUIRED = 16
+    OPERATING_SYSTEM = 17
+    LIB_RM_VERSION_MISMATCH = 18
+    IN_USE = 19
+    MEMORY = 20
+    NO_DATA = 21
+    INSUFFICIENT_RESOURCES = 23
+    ARGUMENT_VERSION_MISMATCH = 25
+    NOT_READY = 27
+    GPU_NOT_FOUND = 28
+    INVALID_STATE = 29
+    UNKNOWN = 999
+
+
+class Refusal(Exception):
+    """Ends a simulated call with an NVML error code."""
+
+    def __init__(self, code: int) -> None:
+        super().__init__(code)
+        self.code = code
+
+
+def require(condition: object, otherwise: Code) -> None:
+    if not condition:
+        raise Refusal(otherwise)
+
+
+@dataclass(frozen=True)
+class Board:
+    uuid: str
+    model_name: str
+    minor: int
+    slot: int  # its position in PCI order, which never changes
+    pci_domain: int
+    pci_root_bus: int
+    pci_bus: int
+    numa_node: int
+    nvlink_peers: tuple[int, ...] = ()  # the slot at the far end of each direct link
+    on_switch: bool = False
+    present: bool = True
+    virtualization: Literal["none", "passthrough", "vgpu"] = "none"
+    brand: int | None = None  # None: the model's
+    architecture: int | None = None
+
+    @property
+    def model(self) -> Model:
+        return MODELS[self.model_name]
+
+    @property
+    def bus_id(self) -> str:
+        """As sysfs spells it."""
+        return f"{self.pci_domain:04x}:{self.pci_bus:02x}:00.0"
+
+
+@dataclass(frozen=True)
+class CallFault:
+    id: str
+    effect: Literal["slow", "hang", "fail"]
+    call: str | None  # None: every call
+    gpu_uuid: str | None  # None: every GPU, and the calls that name none
+    seconds: float = 0
+    code: int = 0
+    times: int | None = None  # None: until it is cleared
+
+
+@dataclass(frozen=True)
+class Node:
+    boards: tuple[Board, ...]
+    driver_version: str
+    cuda_version: int
+    processor: str  # x86_64 or aarch64
+    clique: str | None = None  # <cluster UUID>.<clique ID>
+    driver_loaded: bool = True
+    driver_loads: int = 1  # a session dies when this changes
+    faults: tuple[CallFault, ...] = ()
+
+    @property
+    def present(self) -> list[Board]:
+        """In the order of NVML's indexes."""
+        return [board for board in self.boards if board.present]
+
+
+@dataclass(frozen=True)
+class ComputeInstance:
+    id: int
+    serial: int  # IDs are reused; this tells a handle that its instance has gone
+    profile_id: int
+    start: int
+    slices: int
+    uuid: str
+    mig_index: int
+
+
+@dataclass(frozen=True)
+class GpuInstance:
+    id: int
+    serial: int
+    profile_id: int
+    start: int
+    compute_instances: tuple[ComputeInstance, ...] = ()
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    kind: Literal["compute", "graphics", "mps"]
+    memory_mib: int
+    gpu_instance: int = NO_INSTANCE
+    compute_instance: int = NO_INSTANCE
+
+
+@dataclass(frozen=True)
+class Event:
+    serial: int
+    type: int
+    data: int
+    gpu_instance: int = NO_INSTANCE
+    compute_instance: int = NO_INSTANCE
+
+
+@dataclass(frozen=True)
+class Readings:
+    utilization: int = 0
+    memory_utilization: int = 0
+    temperature: int = 32
+    power_milliwatts: int = 0
+    energy_millijoules: int = 0  # the total at `energy_time`, from when it grows with the power
+    energy_time: float = 0
+
+    def energy_at(self, now: float) -> int:
+        return self.energy_millijoules + int(self.power_milliwatts * max(0, now - self.energy_time))
+
+
+@dataclass(frozen=True)
+class Memory:
+    corrected_errors: int = 0  # since the last reset
+    uncorrected_errors: int = 0
+    lifetime_corrected_errors: int = 0
+    lifetime_uncorrected_errors: int = 0
+    remapped_rows: int = 0
+    remap_pending: bool = False
+    remap_failed: bool = False
+
+
+@dataclass(frozen=True)
+class GpuState:
+    epoch: int = 0  # handles from another epoch are stale
+    serial: int = 0  # the last one given to an instance or event
+    lost: bool = False
+    recovery_action: int = 0
+    mig_enabled: bool = False
+    mig_pending: bool = False  # the mode after the next reset
+    instances: tuple[GpuInstance, ...] = ()
+    processes: tuple[Process, ...] = ()
+    events: tuple[Event, ...] = ()
+    memory: Memory = Memory()
+    readings: Readings = Readings()
