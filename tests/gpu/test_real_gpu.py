@@ -1,0 +1,114 @@
+"""Read-only checks for a machine with a real GPU. NVIDIA_DRIVER_ROOT names the driver root if it is not /."""
+
+import csv
+import os
+import re
+import shutil
+import stat
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from dra_gpu.cli.machine_options import choose_machine
+from dra_gpu.core.portions import Portion
+from dra_gpu.node.hardware import Hardware, discover
+from dra_gpu.node.injection import Injector
+from tests.waiting import wait_for
+
+ROOT = Path(os.environ.get("NVIDIA_DRIVER_ROOT", "/"))
+NVIDIA_SMI = shutil.which("nvidia-smi", path=os.pathsep.join([str(ROOT / "usr/bin"), *os.get_exec_path()]))
+
+pytestmark = pytest.mark.skipif(
+    not NVIDIA_SMI or not any((root / "dev/nvidiactl").exists() for root in (ROOT, Path("/"))),
+    reason="needs a real NVIDIA GPU and nvidia-smi",
+)
+
+
+def nvidia_smi(*arguments):
+    return subprocess.run([NVIDIA_SMI, *arguments], capture_output=True, text=True, check=True, timeout=120).stdout
+
+
+def query(*fields):
+    """Each GPU's values by its UUID, with None for those that it does not have."""
+    output = nvidia_smi(f"--query-gpu=uuid,name,{','.join(fields)}", "--format=csv,noheader,nounits")
+    return {
+        uuid: [None if value.startswith(("[", "N/A")) else value for value in values]
+        for uuid, name, *values in csv.reader(output.splitlines(), skipinitialspace=True)
+        if not name.endswith("DGX Display")
+    }
+
+
+@pytest.fixture(scope="module")
+def machine():
+    return choose_machine(ROOT, ROOT, Path("/"), None)
+
+
+@pytest.fixture(scope="module")
+def inventory(machine):
+    state = discover(machine)
+    assert state.problem is None
+    return state.inventory
+
+
+def test_discovery_agrees_with_nvidia_smi(inventory):
+    expected = query("name", "index", "driver_version", "compute_cap", "memory.total", "mig.mode.current")
+    assert expected
+    assert expected == {
+        gpu.uuid: [
+            gpu.product_name,
+            str(gpu.index),
+            inventory.driver_version,
+            ".".join(map(str, gpu.compute_capability)),
+            gpu.memory_bytes and str(gpu.memory_bytes >> 20),
+            gpu.mig and ("Enabled" if gpu.mig.enabled else "Disabled"),
+        ]
+        for gpu in inventory.gpus
+    }
+
+
+def test_addresses_and_minors_agree_with_nvidia_smi(inventory):
+    for gpu in inventory.gpus:
+        report = nvidia_smi("-q", "-i", gpu.uuid)
+        assert re.search(r"Bus Id\s*: (\S+)", report)[1].lower().endswith(gpu.pci_bus_id)
+        assert re.search(r"Minor Number\s*: (\S+)", report)[1] == str(gpu.minor)
+
+
+def test_mig_devices_agree_with_nvidia_smi(inventory):
+    expected = set(re.findall(r"MIG (?:\d+c\.)?(\S+)\s+Device\s+(\d+): \(UUID: (MIG-[^)]+)\)", nvidia_smi("-L")))
+    assert expected == {
+        (gpu.mig.profile(instance.profile_id).name, str(device.mig_index), device.uuid)
+        for gpu in inventory.gpus
+        for instance in (gpu.mig.instances if gpu.mig else ())
+        for device in instance.compute_instances
+    }
+
+
+def test_what_a_container_is_given_exists(machine, inventory):
+    injector = Injector(machine, hooks="none")
+    for gpu in inventory.gpus:
+        edits = injector.common(inventory) + injector.device(gpu, None)
+        assert {"/dev/nvidiactl", "/dev/nvidia-uvm", f"/dev/nvidia{gpu.minor}"} <= {n.path for n in edits.device_nodes}
+        assert {"libcuda.so.1", "nvidia-smi"} <= {Path(mount.container_path).name for mount in edits.mounts}
+        assert [mount.host_path for mount in edits.mounts if not Path(mount.host_path).exists()] == []
+        for node in edits.device_nodes:
+            if node.host_path:
+                status = Path(node.host_path).stat()
+                assert stat.S_ISCHR(status.st_mode)
+                assert status.st_rdev == os.makedev(node.major, node.minor)
+
+
+def test_a_sound_gpu_is_watched_and_read(machine, inventory, tmp_path):
+    hardware = Hardware(machine, tmp_path, lambda: None)
+    hardware.start()
+    try:
+        assert wait_for(hardware.state).faults == ()
+        wait_for(lambda: len(hardware.readings()) == len(inventory.gpus), "readings of every GPU")
+        for uuid, (celsius,) in query("temperature.gpu").items():
+            if celsius is not None:
+                assert hardware.readings()[uuid].gpu_celsius == pytest.approx(int(celsius), abs=15)
+        at_work = nvidia_smi("--query-compute-apps=gpu_uuid,name", "--format=csv,noheader").splitlines()
+        for uuid in {line.partition(",")[0] for line in at_work if "mps-server" not in line}:
+            assert hardware.busy(Portion(uuid))
+    finally:
+        hardware.stop()

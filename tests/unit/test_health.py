@@ -1,0 +1,194 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dra_gpu.core.codec import decode, encode
+from dra_gpu.core.gpu import Placement
+from dra_gpu.core.health import (
+    HealthRules,
+    Signs,
+    Verdict,
+    Xid,
+    after_driver_reload,
+    after_rules,
+    after_signs,
+    after_xid,
+)
+from dra_gpu.core.profile_names import profile_name
+
+RULES = HealthRules(recovery_seconds=3)
+WELL = Signs(recovery_action=0, uncorrectable_errors=0, remap_pending=False, remap_failed=False, energy=1000)
+
+
+def live(*story, verdict=None, rules=RULES):
+    """Each step is a time, and an XID or the signs seen then."""
+    verdict = verdict or Verdict()
+    for now, step in story:
+        if isinstance(step, Signs):
+            verdict = after_signs("GPU-a", verdict, step, rules, now)
+        else:
+            verdict = after_xid("GPU-a", verdict, step if isinstance(step, Xid) else Xid(step), rules, now)
+    return verdict
+
+
+def kinds(verdict):
+    return [fault.kind for fault in verdict.faults]
+
+
+@pytest.mark.parametrize("xid", [13, 31, 43, 45, 63, 68, 69, 92, 94, 154, 999])
+def test_an_applications_error_keeps_the_gpu_in_service(xid):
+    assert live((1, WELL), (2, xid), (3, WELL)).faults == ()
+
+
+@pytest.mark.parametrize(("xid", "remedy"), [(48, "--gpu-reset -i GPU-a"), (109, "--gpu-reset"), (79, "Drain and reb")])
+def test_a_hardware_error_names_the_xid_and_the_remedy(xid, remedy):
+    (fault,) = live((1, xid)).faults
+    assert (fault.kind, fault.xid, fault.failed) == ("xid", xid, True)
+    assert f"XID {xid}" in fault.message
+    assert remedy in fault.message
+
+
+@pytest.mark.parametrize(
+    ("rules", "fatal"),
+    [
+        (HealthRules(), [48]),
+        (HealthRules(ignored_xids=frozenset({48})), []),
+        (HealthRules(fatal_xids=frozenset({13})), [13, 48]),
+        (HealthRules(ignored_xids=frozenset({48}), fatal_xids=frozenset({48})), [48]),
+        (HealthRules(ignore_all_xids=True, fatal_xids=frozenset({13})), []),
+        (HealthRules(ignore_all_xids=True, all_xids_fatal=True), [13, 48]),
+    ],
+)
+def test_operators_override_the_classes(rules, fatal):
+    assert [xid for xid in (13, 48) if rules.is_fatal(xid)] == fatal
+
+
+def test_silence_does_not_clear_an_xid():
+    assert kinds(live((1, WELL), (2, 119), (3, WELL), (9999, replace(WELL, energy=5000)), (99999, Signs()))) == ["xid"]
+
+
+@pytest.mark.parametrize(
+    "ill",
+    [
+        replace(WELL, recovery_action=1),
+        replace(WELL, recovery_action=2),
+        replace(WELL, uncorrectable_errors=1),
+        replace(WELL, remap_pending=True),
+        replace(WELL, energy=10**9),
+        Signs("lost"),
+        Signs("needs-reset"),
+    ],
+)
+def test_an_xid_clears_once_a_reset_shows_and_the_gpu_has_stayed_well(ill):
+    waiting = live((1, 119), (2, ill), (10, WELL), (12.9, WELL))
+    assert "xid" in kinds(waiting)
+    assert live((13, WELL), verdict=waiting).faults == ()
+
+
+@pytest.mark.parametrize("ill", [Signs("hung"), Signs("error"), replace(WELL, recovery_action=3)])
+def test_trouble_that_passes_by_itself_is_no_proof_of_a_reset(ill):
+    assert kinds(live((1, 119), (2, ill), (10, WELL), (99, WELL))) == ["xid"]
+
+
+@pytest.mark.parametrize("probe", [Signs(), Signs("error", "x failed"), Signs("hung", "x hangs")])
+def test_a_probe_without_an_answer_keeps_the_fault(probe):
+    assert "reset-required" in kinds(live((1, replace(WELL, recovery_action=1)), (2, probe), (99, probe)))
+
+
+def test_a_look_that_began_before_the_fault_cannot_clear_it():
+    lost = live((1, 79), (5, Signs("lost")))
+    assert live((4, WELL), verdict=lost) == lost
+
+
+def test_a_flapping_gpu_waits_ever_longer_up_to_a_limit_and_is_forgiven_in_time():
+    verdict, now, waits = Verdict(), 1, []
+    for calm in [1] * 9 + [601]:
+        now += calm
+        verdict = live((now, Signs("lost")), (now + 1, WELL), verdict=verdict)
+        waits.append(verdict.returns_at(RULES) - now - 1)
+        now = verdict.returns_at(RULES)
+        verdict = live((now, WELL), verdict=verdict)
+        assert verdict.faults == ()
+    assert waits == [3, 6, 12, 24, 48, 96, 192, 192, 192, 3]
+
+
+@pytest.mark.parametrize(
+    ("signs", "expected"),
+    [
+        (Signs("lost"), [("gpu-lost", True)]),
+        (Signs("hung"), [("unresponsive", False)]),
+        (Signs("error"), [("unreadable", False)]),
+        (Signs(recovery_action=1), [("reset-required", True)]),
+        (Signs(recovery_action=2), [("reboot-required", True)]),
+        (Signs(recovery_action=4), [("reset-required", False)]),
+        (Signs(recovery_action=42), [("reset-required", False)]),
+        (Signs(recovery_action=5), []),
+        (Signs(uncorrectable_errors=2), [("ecc", False)]),
+        (Signs(remap_failed=True), [("row-remap-failed", False)]),
+        (Signs(remap_pending=True), []),
+    ],
+)
+def test_polled_signs_say_whether_running_pods_are_affected(signs, expected):
+    assert [(fault.kind, fault.failed) for fault in live((1, signs)).faults] == expected
+
+
+def test_a_contained_memory_error_excuses_the_ecc_count_until_the_next_reset():
+    counted = replace(WELL, uncorrectable_errors=1)
+    assert live((1, 94), (2, counted)).faults == ()
+    assert kinds(live((1, 94), (2, counted), (3, WELL), (4, counted))) == ["ecc"]
+
+
+def test_an_xid_on_a_partition_stays_with_it_and_the_first_one_is_shown():
+    place = Placement(4, 4)
+    (fault,) = live((1, Xid(95, place)), (2, Xid(48, place))).faults
+    assert (fault.xid, fault.placement) == (95, place)
+
+
+def test_ignoring_an_xid_afterwards_brings_the_gpu_back():
+    lenient = replace(RULES, ignored_xids=frozenset({48}))
+    counted = replace(WELL, uncorrectable_errors=1)
+    verdict = after_rules("GPU-a", live((1, 48), (2, counted)), lenient, 3)
+    assert live((6, counted), verdict=verdict, rules=lenient).faults == ()
+
+
+def test_a_driver_reload_ends_an_xid_once_a_look_confirms_it():
+    verdict = after_driver_reload(live((1, 119)), 2)
+    assert kinds(verdict) == ["xid"]
+    assert live((3, WELL), (6, WELL), verdict=verdict).faults == ()
+
+
+SIGNS = st.builds(
+    Signs,
+    reach=st.sampled_from(["ok", "ok", "lost", "hung"]),
+    recovery_action=st.sampled_from([None, 0, 1, 3]),
+    uncorrectable_errors=st.sampled_from([None, 0, 1]),
+    energy=st.sampled_from([None, 1, 1000]),
+)
+
+
+@given(st.lists(SIGNS | st.sampled_from([13, 48, 94, 119]), max_size=12))
+def test_storing_a_verdict_at_any_step_changes_nothing(steps):
+    stored = Verdict()
+    for step in enumerate(steps, 1):
+        stored = decode(Verdict, encode(live(step, verdict=stored)))
+    assert stored == live(*enumerate(steps, 1))
+
+
+@pytest.mark.parametrize(
+    ("index", "slices", "profile_mib", "board_mib", "name"),
+    [
+        (0, 1, 4864, 40960, "1g.5gb"),
+        (2, 3, 40192, 81920, "3g.40gb"),
+        (2, 3, 40192 - 256, 81920, "3g.40gb"),
+        (7, 1, 9984, 81559, "1g.10gb+me"),
+        (2, 3, 71168, 143771, "3g.71gb"),  # 70.5
+        (0, 1, 20992, 183359, "1g.23gb"),  # 22.5
+        (4, 7, 182784, 183359, "7g.180gb"),
+        (13, 1, 24192, 97887, "1g.24gb-me"),
+        (16, 2, 48512, 97887, "2g.48gb+me.all"),
+    ],
+)
+def test_profile_names_round_as_nvidias_do(index, slices, profile_mib, board_mib, name):
+    assert profile_name(index, slices, profile_mib << 20, board_mib << 20) == name
