@@ -31,7 +31,9 @@ LIBRARIES = {
     "libnvidia-gpucomp": None,
 }
 GPU_INSTANCE_IDS, COMPUTE_INSTANCE_IDS = 15, 8
-SMI = "usr/bin/nvidia-smi"
+FIRMWARE = "lib/firmware/nvidia"
+# What nvidia-smi knows. It passes for firmware, so that it is mounted into every container with a GPU.
+SMI_FACTS = "gsp_simulated.bin"
 
 
 def capability_minor(gpu_minor: int, gpu_instance: int, compute_instance: int | None = None) -> int:
@@ -67,9 +69,11 @@ def write_boot_id(folder: Path) -> None:
 
 def install_programs(folder: Path) -> None:
     scripts = Path(__file__).with_name("programs")
-    _write(folder / SMI, (scripts / "nvidia-smi.sh").read_text(), 0o755)
+    _write(folder / "usr/bin/nvidia-smi", (scripts / "nvidia-smi.sh").read_text(), 0o755)
     control = (scripts / "nvidia-cuda-mps-control.sh").read_text().replace("@PYTHON@", shlex.quote(sys.executable))
     _write(folder / "usr/bin/nvidia-cuda-mps-control", control, 0o755)
+    server = "#!/bin/sh\necho 'Simulated GPUs run no CUDA programs, so there is nothing to serve.' >&2\nexit 1\n"
+    _write(folder / "usr/bin/nvidia-cuda-mps-server", server, 0o755)
     _write(folder / "sys/class/dmi/id/product_name", "Simulated GPU Server\n")
 
 
@@ -85,9 +89,10 @@ def install_libraries(folder: Path, node: Node) -> None:
             if other.name != file:
                 other.unlink()
     _link(libraries / "libcuda.so", "libcuda.so.1")
-    shutil.rmtree(folder / "lib/firmware/nvidia", ignore_errors=True)
+    shutil.rmtree(folder / FIRMWARE, ignore_errors=True)
     for name in ("gsp_ga10x.bin", "gsp_tu10x.bin"):
-        _write(folder / "lib/firmware/nvidia" / version / name, "simulated firmware\n")
+        _write(folder / FIRMWARE / version / name, "simulated firmware\n")
+    _write(folder / FIRMWARE / version / SMI_FACTS, "")
 
 
 def write_kernel_files(store: Store, node: Node) -> None:
@@ -116,7 +121,7 @@ def write_kernel_files(store: Store, node: Node) -> None:
     lines = "".join(f"{major:3} {name}\n" for major, name in sorted(majors))
     _write(folder / "proc/devices", f"Character devices:\n{lines}\nBlock devices:\n  7 loop\n")
     facts = {"driver -": f"{node.driver_version} {node.cuda_version // 1000}.{node.cuda_version % 1000 // 10}"}
-    _tell_smi(folder, facts | {f"gpu {b.minor}": f"{b.uuid} {b.bus_id} {b.model.name}" for b in node.boards})
+    _tell_smi(folder, facts | {f"gpu {b.slot}": f"{b.minor} {b.uuid} {b.bus_id} {b.model.name}" for b in node.boards})
     for board in node.boards:
         with store.gpu_lock(board.uuid):
             publish_gpu(store, board, store.gpu(board.uuid))
@@ -199,20 +204,13 @@ def publish_gpu(store: Store, board: Board, state: GpuState) -> None:
 
 
 def _tell_smi(folder: Path, facts: dict[str, str]) -> None:
-    """A container has only the script, so facts are appended to it, and the last line for a key counts.
-
-    The file is never replaced: that would cut off the containers that have it mounted.
-    """
-    with contextlib.suppress(FileNotFoundError):  # some driver roots have no nvidia-smi
-        script = folder / SMI
-        rows = (line.split(" ", 3) for line in script.read_text().splitlines() if line.startswith("#: "))
-        known = {f"{row[1]} {row[2]}": row[3] for row in rows if len(row) == 4}
-        if news := "".join(f"#: {key} {value}\n" for key, value in facts.items() if known.get(key) != value):
-            _append_unnoticed(script, news)
-
-
-def _append_unnoticed(script: Path, text: str) -> None:
-    before = script.stat()
-    with script.open("a") as file:
-        file.write(text)
-    os.utime(script, ns=(before.st_atime_ns, before.st_mtime_ns))
+    """Facts are appended, and the last line for a key counts: a new file would not reach running containers."""
+    for path in folder.glob(f"{FIRMWARE}/*/{SMI_FACTS}"):
+        with contextlib.suppress(FileNotFoundError):  # the driver is being upgraded
+            before = path.stat()
+            rows = (line.split(" ", 2) for line in path.read_text().split("\n")[:-1])
+            known = {f"{kind} {key}": value for kind, key, value in rows}
+            if news := "".join(f"{key} {value}\n" for key, value in facts.items() if known.get(key) != value):
+                with path.open("a") as file:
+                    file.write(news)
+                os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # real firmware does not change

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 from dra_gpu.node.files import replace_file
@@ -14,6 +15,9 @@ class Record:
     """The daemon's side. The lock lasts as long as the process."""
 
     def __init__(self, store: Store) -> None:
+        for path in store.mps.glob("*.json"):
+            if not _is_live(path):
+                _remove(path)
         self._path = store.mps / f"{os.urandom(8).hex()}.json"
         self._lock = os.open(self._path.with_suffix(".lock"), os.O_RDONLY | os.O_CREAT, 0o644)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
@@ -24,18 +28,28 @@ class Record:
         replace_file(self._path, content.encode(), durable=False)
 
     def remove(self) -> None:
-        self._path.unlink(missing_ok=True)
-        self._path.with_suffix(".lock").unlink(missing_ok=True)
+        _remove(self._path)
 
 
 def live_daemons(store: Store) -> list[dict[str, Any]]:
     daemons = []
-    for path in sorted(store.mps.glob("*.json")):
-        with contextlib.suppress(FileNotFoundError), path.with_suffix(".lock").open("rb") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)  # shared, so that two readers do not fool each other
-            except BlockingIOError:
-                record = json.loads(path.read_bytes())
-                if record["driverLoads"] == store.node().driver_loads:
-                    daemons.append(record["settings"])
+    for path in filter(_is_live, sorted(store.mps.glob("*.json"))):
+        with contextlib.suppress(FileNotFoundError):
+            record = json.loads(path.read_bytes())
+            if record["driverLoads"] == store.node().driver_loads:
+                daemons.append(record["settings"])
     return daemons
+
+
+def _is_live(path: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError), path.with_suffix(".lock").open("rb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)  # shared, so that two readers do not fool each other
+        except BlockingIOError:
+            return True
+    return False
+
+
+def _remove(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    path.with_suffix(".lock").unlink(missing_ok=True)

@@ -73,7 +73,7 @@ def mig_off(folder: Path, gpu: int | str, *, patience: float = PATIENCE) -> None
 def _set_layout(folder: Path, gpu: int | str, enabled: bool, profiles: Sequence[str], patience: float) -> None:
     store, board = open_gpu(folder, gpu)
     if not board.model.profiles:
-        raise InputError(f"GPU {board.minor} is an {board.model.name}, which has no MIG. Choose another GPU.")
+        raise InputError(f"GPU {board.minor} ({board.model.name}) has no MIG. Choose another GPU.")
     layouts.partitioned(board, GpuState(), profiles)
     with store.gpu_lock(board.uuid):
         before = store.gpu(board.uuid)

@@ -60,10 +60,7 @@ def _show_gpu(store: Store, board: Board, daemons: list[dict[str, Any]]) -> dict
     def daemon_of(uuid: str) -> dict[str, Any] | None:
         return next((daemon for daemon in daemons if uuid in daemon["devices"]), None)
 
-    instances = []
-    for instance in sorted(state.instances, key=lambda instance: instance.start):
-        profile = profile_of(board.model, instance)
-        instances.append({"profile": profile.name, "start": instance.start})
+    instances = sorted(state.instances, key=lambda instance: instance.start)
     devices = [
         {
             "profile": device_name(profile_of(board.model, instance), compute.slices),
@@ -73,7 +70,7 @@ def _show_gpu(store: Store, board: Board, daemons: list[dict[str, Any]]) -> dict
             "computeInstance": compute.id,
             "mps": daemon_of(compute.uuid),
         }
-        for instance in sorted(state.instances, key=lambda instance: instance.start)
+        for instance in instances
         for compute in instance.compute_instances
     ]
     return {
@@ -82,7 +79,7 @@ def _show_gpu(store: Store, board: Board, daemons: list[dict[str, Any]]) -> dict
         "model": board.model_name,
         "migMode": state.mig_enabled,
         "migModePending": state.mig_pending,
-        "migInstances": instances,
+        "migInstances": [{"profile": profile_of(board.model, i).name, "start": i.start} for i in instances],
         "migDevices": devices,
         "computeMode": COMPUTE_MODES[store.setting(board.uuid, "compute-mode")],
         "timeSlice": store.setting(board.uuid, "time-slice"),

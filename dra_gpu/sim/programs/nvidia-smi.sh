@@ -1,7 +1,6 @@
 #!/bin/sh
 # Stands in for nvidia-smi, with shell built-ins only. It lists the GPUs whose device nodes are beside it:
 # all of them in the simulator's folder, and the container's own when it is mounted as /usr/bin/nvidia-smi.
-# The simulator appends what it knows to this file, as lines that start with "#:".
 
 case $0 in
 */usr/bin/nvidia-smi) root=${0%/usr/bin/nvidia-smi} ;;
@@ -18,24 +17,24 @@ fail() {
 }
 invalid() { fail 2 "Invalid combination of input arguments. Please run 'nvidia-smi -h' for help."; }
 
-minors=' ' capabilities=' '
-# shellcheck disable=SC2034
-while read -r mark kind key value; do
-    [ "$mark" = '#:' ] || continue
+for facts in "$root"/lib/firmware/nvidia/*/gsp_simulated.bin; do :; done
+[ -r "$facts" ] || fail 12 "NVIDIA-SMI couldn't find the simulated driver's files in $root/lib/firmware/nvidia."
+slots=' ' capabilities=' '
+while read -r kind key value; do
     case $kind in
     driver) driver=${value% *} cuda=${value#* } ;;
     gpu)
         eval "gpu_$key=\$value"
-        case $minors in *" $key "*) ;; *) minors="$minors$key " ;; esac
+        case $slots in *" $key "*) ;; *) slots="$slots$key " ;; esac
         ;;
     mig)
         eval "mig_$key=\$value"
         case $capabilities in *" $key "*) ;; *) capabilities="$capabilities$key " ;; esac
         ;;
     esac
-done <"$0"
+done <"$facts"
 
-action=summary wanted= policy=
+action=summary wanted= policy= format=
 [ "${1-}" = compute-policy ] && policy=1 action= && shift
 while [ $# -gt 0 ]; do
     option=$1
@@ -58,8 +57,13 @@ while [ $# -gt 0 ]; do
     -c | --compute-mode) action=set_compute_mode setting=$argument ;;
     --query-gpu) action=query fields=$argument ;;
     --format) format=$argument ;;
-    1-l | 1--list) action=list_time_slice ;;
-    1--set-timeslice) action=set_time_slice setting=$argument ;;
+    1-l | 1--list | 1--set-timeslice)
+        [ -z "$action" ] || fail 2 'One, and only one, compute-policy command allowed at a time'
+        case $option in
+        --set-timeslice) action=set_time_slice setting=$argument ;;
+        *) action=list_time_slice ;;
+        esac
+        ;;
     *) invalid ;;
     esac
 done
@@ -80,7 +84,7 @@ set_compute_mode)
     esac
     ;;
 set_time_slice) case $setting in [0-3]) ;; *) fail 2 "Invalid timeslice value: $setting" ;; esac ;;
-query) case ${format-} in csv | csv,*) ;; *) fail 2 '"--format=" switch is missing.' ;; esac ;;
+query) case $format in csv | csv,*) ;; *) fail 2 '"--format=" switch is missing.' ;; esac ;;
 esac
 
 [ -e "$root/dev/nvidiactl" ] || fail 9 "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver."
@@ -161,21 +165,24 @@ set_time_slice() {
 }
 
 list_time_slice() {
-    has_time_slice || fail 3 'Failed to list compute policies : Not Supported'
-    on_node || fail 4 'Failed to list compute policies : Insufficient Permissions'
+    has_time_slice || fail 3 "Failed to get compute policies for GPU $index : Not Supported"
+    on_node || fail 4 "Failed to get compute policies for GPU $index : Insufficient Permissions"
     label=Default
     while read -r kind value; do
         [ "$kind" != time-slice ] || name_time_slice "$value"
     done <"$gpus/$uuid/settings"
-    [ -n "$matched" ] || printf '+--------------------+\n| GPU    Timeslice   |\n|====================|\n'
-    printf '| %3s    %-11s |\n+--------------------+\n' "$index" "$label"
+    rule=+-------------------------------------+
+    [ -n "$matched" ] || printf '%s\n' "$rule" '| GPU compute policies:               |' \
+        '| GPU     Name           Value        |' '|=====================================|'
+    printf '| %3s     Timeslice      %-12s |\n%s\n' "$index" "$label" "$rule"
 }
 
 index=-1 matched= result=0
-for minor in $minors; do
+for slot in $slots; do
+    eval "name=\$gpu_$slot"
+    minor=${name%% *} name=${name#* }
     [ -e "$root/dev/nvidia$minor" ] || continue
     index=$((index + 1))
-    eval "name=\$gpu_$minor"
     uuid=${name%% *} name=${name#* }
     bus=${name%% *} name=${name#* }
     case ,$wanted, in ,, | *,"$index",* | *,"$uuid",* | *,"$bus",*) ;; *) continue ;; esac
@@ -191,4 +198,3 @@ for minor in $minors; do
 done
 [ -n "$matched" ] || fail 6 'No devices were found'
 exit "$result"
-
