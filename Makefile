@@ -1,0 +1,65 @@
+# Every target does its own set-up on a fresh Debian 12 or 13. See docs/contributing.md.
+
+PYTHON ?= python3
+VENV ?= .venv
+# Each worker runs a cluster of its own.
+WORKERS ?= 2
+
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadfile
+# As PROGRAM:PACKAGE, so that only what is missing gets installed.
+CLUSTER_NEEDS := ip:iproute2 openssl:openssl mount:mount update-ca-certificates:ca-certificates
+TEST_NEEDS := $(CLUSTER_NEEDS) buildah:buildah git:git mmdebstrap:mmdebstrap
+
+.PHONY: help demo test lint test-unit test-cluster test-long proto pins setup cluster-packages test-packages
+.NOTPARALLEL:
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{printf "make %-13s %s\n", $$1, $$2}'
+
+demo: cluster-packages $(VENV)/.installed ## Run GPU pods on a throw-away cluster with simulated GPUs
+	$(BIN)/dra-gpu demo
+
+test: setup lint ## Run every check but the long tests
+	$(PYTEST) -m "not long"
+
+lint: $(VENV)/.installed ## Check style, types, layers and generated code
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python proto/generate.py --check
+
+test-unit: $(VENV)/.installed ## Run the tests that need neither root nor a network
+	$(PYTEST) -m "not long" tests/unit
+
+test-cluster: setup ## Run the tests on real Kubernetes
+	$(PYTEST) -m "not long" tests/cluster
+
+test-long: setup ## Run the tests that take minutes each
+	$(PYTEST) -m long --timeout=3600
+
+proto: $(VENV)/.installed ## Regenerate the gRPC code
+	$(BIN)/python proto/generate.py
+
+pins: $(BIN)/pip ## Move requirements*.txt to the newest versions that pyproject.toml allows
+	$(BIN)/python .ci/pin.py requirements.txt .
+	$(BIN)/python .ci/pin.py requirements-dev.txt --constraint=requirements.txt '.[dev]'
+
+setup: test-packages $(VENV)/.installed ## Install all that the tests need
+
+$(VENV)/.installed: pyproject.toml requirements.txt requirements-dev.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements.txt -r requirements-dev.txt -e '.[dev]'
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || .ci/install-packages python3-venv:python3-venv ca-certificates:ca-certificates
+	@$(PYTHON) -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || \
+	  { echo "This needs Python 3.11 or later with its venv module (Debian: python3-venv). Name one with PYTHON=." >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+cluster-packages:
+	@.ci/install-packages $(CLUSTER_NEEDS)
+
+test-packages:
+	@.ci/install-packages $(TEST_NEEDS)

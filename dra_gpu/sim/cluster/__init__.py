@@ -1,0 +1,1 @@
+"""A throw-away, real, one-node Kubernetes cluster for the demo and the tests. Start at `cluster.Cluster`."""

@@ -1,0 +1,181 @@
+"""Fixtures for tests on a real cluster. docs/contributing.md shows them in use.
+
+A test gets Kubernetes 1.34 with default gates, unless it or its module is marked otherwise:
+
+    @pytest.mark.cluster(version="1.33", gates=["DRADeviceTaints"], cdi=False, fresh=True)
+
+`fresh` gives it a cluster that no other test has used or will use.
+"""
+
+import itertools
+import os
+
+import pytest
+
+from dra_gpu.sim.cluster import images
+from dra_gpu.sim.cluster.host import why_no_cluster
+from dra_gpu.sim.cluster.options import Options
+from tests.cluster import report
+from tests.cluster.driver import Driver
+from tests.cluster.namespace import Namespace
+from tests.cluster.node import Node
+from tests.cluster.pool import Pool
+
+FAILED = pytest.StashKey[bool]()
+_numbers = itertools.count(1)
+
+
+def _wishes(item):
+    """Markers add up, and the one closest to the test wins."""
+    marks = reversed(list(item.iter_markers("cluster")))
+    wishes = {name: value for mark in marks for name, value in mark.kwargs.items()}
+    fresh = wishes.pop("fresh", False)
+    return Options(**wishes | {"gates": tuple(sorted(wishes.get("gates", ())))}), fresh
+
+
+def pytest_collection_modifyitems(items):
+    """Run the tests that want the same cluster one after another."""
+
+    def wanted_cluster(item):
+        options, fresh = _wishes(item)
+        return options.version, options.gates, options.cdi, fresh
+
+    places = [place for place, item in enumerate(items) if "cluster" in getattr(item, "fixturenames", ())]
+    for place, item in zip(places, sorted((items[place] for place in places), key=wanted_cluster), strict=True):
+        items[place] = item
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    outcome = yield
+    if outcome.failed:
+        item.stash[FAILED] = True
+        pool = getattr(item, "funcargs", {}).get("pool")
+        if outcome.when != "teardown" and pool and pool.current:
+            outcome.sections.extend(report.describe(pool.current))
+    return outcome
+
+
+@pytest.fixture(scope="session")
+def can_run_clusters():
+    if reason := why_no_cluster():
+        if os.environ.get("CI") == "true":
+            pytest.fail(f"{reason}, and CI must not leave these tests out", pytrace=False)
+        pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def pool(can_run_clusters):
+    pool = Pool()
+    yield pool
+    pool.discard()
+
+
+@pytest.fixture
+def cluster(request, pool):
+    options, fresh = _wishes(request.node)
+    if fresh:
+        pool.discard()
+    cluster = pool.get(options)
+    yield cluster
+    if not _is_reusable(request, cluster):
+        pool.discard()
+        return
+    try:
+        assert not cluster.api.items("pods"), "the test left pods outside its own namespaces"
+        Node(cluster).reset()
+        for log in cluster.folder.glob("logs/dra-gpu*.log"):
+            log.unlink()
+    except BaseException:
+        pool.discard()
+        raise
+
+
+def _is_reusable(request, cluster):
+    """A cluster in an unknown state is thrown away rather than repaired."""
+    intact = all(component.running for component in cluster.components.values())
+    return intact and not request.node.stash.get(FAILED, False) and not _wishes(request.node)[1]
+
+
+@pytest.fixture
+def node(cluster):
+    return Node(cluster)
+
+
+@pytest.fixture
+def namespaces():
+    """All that the test has made."""
+    return []
+
+
+@pytest.fixture
+def empty_namespaces(request, cluster, namespaces):
+    """A function for fixtures that run a driver: kubelet needs the driver to finish with the test's pods."""
+
+    def empty():
+        if _is_reusable(request, cluster):
+            for namespace in namespaces:
+                namespace.empty()
+
+    yield empty
+    empty()
+
+
+@pytest.fixture
+def make_namespace(cluster, namespaces, empty_namespaces):
+    def make(labels=None):
+        namespaces.append(Namespace(cluster, f"test-{next(_numbers)}", labels))
+        return namespaces[-1]
+
+    return make
+
+
+@pytest.fixture
+def namespace(make_namespace):
+    return make_namespace()
+
+
+@pytest.fixture
+def debian_image(cluster):
+    """The name of an unmodified glibc image with Python."""
+    cluster.import_image(images.debian_archive())
+    return images.DEBIAN
+
+
+@pytest.fixture
+def make_gpus(tmp_path):
+    def make(models="h100:8"):
+        from dra_gpu.sim.create import create
+
+        folder = tmp_path / f"gpus-{next(_numbers)}"
+        create(folder, models)
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def start_driver(request, cluster, make_gpus, empty_namespaces):
+    """`gpus` is a list of models such as "h100:4,l4:2", a simulator's folder, or None. See `Driver` for the rest."""
+    drivers = []
+
+    def start(gpus="h100:8", config=None, arguments=(), wait=True, **options):
+        folder = make_gpus(gpus) if isinstance(gpus, str) else gpus
+        drivers.append(Driver(cluster, folder, config, arguments, **options))
+        return drivers[-1].start(wait)
+
+    yield start
+    try:
+        if drivers and _is_reusable(request, cluster):
+            if not any(driver.process.running for driver in drivers):
+                drivers[-1].start(wait=False)
+            empty_namespaces()
+    finally:
+        for driver in drivers:
+            driver.kill()
+
+
+@pytest.fixture
+def driver(start_driver):
+    """The driver, ready, on 8 simulated H100s with the default configuration."""
+    return start_driver()

@@ -1,0 +1,69 @@
+"""What the cluster shows of its node, and how the node is put back after a test."""
+
+import shutil
+
+from dra_gpu.sim.cluster.driver import DRIVER
+from tests.cluster.namespace import POLL_SECONDS
+from tests.waiting import wait_for
+
+STATE_FOLDER = f"/var/lib/kubelet/plugins/{DRIVER}"
+
+
+class Node:
+    def __init__(self, cluster):
+        self.cluster, self.api, self.name = cluster, cluster.api, cluster.node_name
+        self.cdi_folder = cluster.path("/var/run/cdi")
+        self.state_folder = cluster.path(STATE_FOLDER)
+
+    def get(self):
+        return self.api.get("nodes", self.name)
+
+    def labels(self):
+        return self.get()["metadata"]["labels"]
+
+    def allocatable(self, resource="nvidia.com/gpu"):
+        return int(self.get()["status"]["allocatable"].get(resource, 0))
+
+    def capacity(self, resource="nvidia.com/gpu"):
+        return int(self.get()["status"]["capacity"].get(resource, 0))
+
+    def wait_allocatable(self, count, resource="nvidia.com/gpu"):
+        wait_for(lambda: self.allocatable(resource) == count, f"{count} of {resource}", every=POLL_SECONDS)
+
+    def slices(self):
+        return self.api.items("resourceslices", fieldSelector=f"spec.nodeName={self.name},spec.driver={DRIVER}")
+
+    def devices(self):
+        """The published devices by name, in the shape of v1."""
+        listed = [device for each in self.slices() for device in each["spec"].get("devices") or []]
+        return {device["name"]: device.get("basic", device) for device in listed}
+
+    def events(self):
+        events = self.api.items("events", "default", fieldSelector="involvedObject.kind=Node")
+        return [f"{event.get('reason')}: {event.get('message')}" for event in events]
+
+    def cdi_specs(self):
+        return sorted(path for path in self.cdi_folder.glob("*") if path.suffix in (".json", ".yaml"))
+
+    def reset(self):
+        """Remove what a driver, now stopped, or a test has left on the node and in the API server."""
+        for folder in self.cdi_folder, self.state_folder:
+            shutil.rmtree(folder, ignore_errors=True)
+        for folder in "plugins_registry", "device-plugins":
+            for socket in self.cluster.path(f"/var/lib/kubelet/{folder}").glob("*.sock"):
+                if socket.name != "kubelet.sock":
+                    socket.unlink(missing_ok=True)
+        for resource in "resourceslices", "deviceclasses", "devicetaintrules":
+            if self.api.serves(resource):
+                self.api.delete(resource, None)
+        self.api.delete("nodes", None, fieldSelector=f"metadata.name!={self.name}")
+        self.api.delete("events", None, "default")
+        node = self.get()
+        added = {
+            part: {key: None for key in node["metadata"].get(part, {}) if "kubernetes.io/" not in key}
+            for part in ("labels", "annotations")
+        }
+        self.api.patch("nodes", self.name, {"metadata": added, "spec": {"taints": None, "unschedulable": None}})
+        # Kubelet would take up to 10 s to say so, and the next test would see the last one's count.
+        none_left = {key: "0" for key in node["status"]["allocatable"] if key.startswith("nvidia.com/")}
+        self.api.patch("nodes/status", self.name, {"status": {"allocatable": none_left}})
