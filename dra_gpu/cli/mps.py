@@ -29,7 +29,7 @@ def command(machine: Machine, plugins: Path) -> None:
         processors=[
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
-            structlog.processors.LogfmtRenderer(key_order=["timestamp", "level", "event"]),
+            structlog.processors.JSONRenderer(),
         ]
     )
     stopping = threading.Event()

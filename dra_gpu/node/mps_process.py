@@ -91,7 +91,8 @@ class ControlProcess:
         if version is None:
             raise TemporaryError(f"{find_nvml(self._driver_root)} has no version in its name. Reinstall the driver.")
         links = {f"lib/{name}": root.here(file) for name, file in find_libraries(root, version).files.items()}
-        links[f"bin/{SERVER}"] = require_program(self._driver_root, SERVER, "MPS")
+        if server := find_program(root, SERVER):
+            links[f"bin/{SERVER}"] = root.here(server)
         links["link"] = self._home / "pipe"
         for folder in ("", "bin", "lib", "lib/gbm", "lib/vdpau", "log", "pipe"):
             (self._workspace / folder).mkdir(exist_ok=True)
@@ -120,7 +121,7 @@ class ControlProcess:
             if mib := daemon.memory_limits_mib.get(device):
                 self._ask(f"set_default_device_pinned_mem_limit {position} {mib}M")
                 answer = self._ask(f"get_default_device_pinned_mem_limit {position}")
-                _confirm(_mebibytes(answer) == mib, f"{mib} MiB on {device}", answer)
+                _confirm(_shows_mebibytes(answer, mib), f"{mib} MiB on {device}", answer)
         if percentage or daemon.memory_limits_mib:
             # After a restart, a client may have been quick enough to get a server without the limits.
             for server in re.findall(r"^\d+$", self._ask("get_server_list"), re.MULTILINE):
@@ -157,9 +158,10 @@ def _confirm(accepted: object, limit: str, answer: str) -> None:
         )
 
 
-def _mebibytes(answer: str) -> int | None:
-    match = re.search(r"^(\d+)([MG])B?$", answer, re.MULTILINE)
-    return int(match[1]) * (1024 if match[2] == "G" else 1) if match else None
+def _shows_mebibytes(answer: str, mib: int) -> bool:
+    """The daemon answers in whole units, rounded down: 1500M reads back as 1G."""
+    forms = [f"{mib}M", *([f"{mib // 1024}G"] if mib >= 1024 else [])]
+    return any(line.removesuffix("B") in forms for line in answer.splitlines())
 
 
 def _empty(folder: Path) -> None:

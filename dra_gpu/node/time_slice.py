@@ -15,7 +15,8 @@ NOT_AVAILABLE = 3  # the exit status for "not available on target device"
 def get_time_slice(machine: Machine, gpu_uuid: str) -> TimeSlice:
     """Raises InputError if the board has no such setting."""
     output = _compute_policy(machine, gpu_uuid, "read", "--list")
-    match = re.search(rf"\bTimeslice\W+({'|'.join(INTERVALS)})\b", output, re.IGNORECASE)
+    # A row of the table is like `|   0   Timeslice       Default       |`.
+    match = re.search(rf"^\| *\d+ +(?:Timeslice +)?({'|'.join(INTERVALS)})\b", output, re.IGNORECASE | re.MULTILINE)
     if match is None:
         raise TemporaryError(
             f"nvidia-smi listed no time slice for {gpu_uuid}: {_summary(output)}. "
