@@ -276,7 +276,11 @@ class Supervisor:
             if isinstance(news, XidEvent):
                 if not picture.xid_counts[news.uuid, news.xid]:  # a storm shows in the metrics
                     log.warning("the driver reported an XID", gpu=news.uuid, xid=news.xid)
+                before = picture.verdict(news.uuid).xids
                 picture.take_xid(news)
+                if picture.verdict(news.uuid).xids != before:
+                    # Before we let go: only against what the XID left behind can a reset be seen.
+                    child.ask("look", picture.target(news.uuid))
             else:
                 picture.take_report(news)
         self._wake.set()

@@ -73,7 +73,7 @@ class Board:
                 return False
             try:
                 if last.signs.recovery_action is None:
-                    optional("nvmlDeviceGetPerformanceState", handle)  # any query that has to reach the board
+                    optional("nvmlDeviceGetComputeMode", handle)  # any query that has to reach the board
                 elif sensors.recovery_action(handle) != last.signs.recovery_action:
                     return False
                 state = last.gpu.mig

@@ -10,7 +10,7 @@ from typing import Any
 import pynvml
 
 from dra_gpu.node.nvml.board import Board
-from dra_gpu.node.nvml.calls import CallError, call, work_on
+from dra_gpu.node.nvml.calls import CallError, call, optional, work_on
 from dra_gpu.node.nvml.protocol import XidEvent
 
 # Any of these prompts a look. Single-bit errors are left out: they can come in storms, and call for nothing.
@@ -63,7 +63,7 @@ class Watcher:
             polls += 1
             if prompted or polls % POLLS_PER_LOOK == 0 or not self._board.glance():
                 self._board.look(always_send=False)
-                if self._events is None or self._mig_enabled != self._board.mig_enabled():
+                if self._events is None or self._mig_enabled != self._board.mig_enabled():  # a switch unbinds it
                     self._unsubscribe()
                     self._subscribe()
             prompted, due = False, time.monotonic() + self._poll_seconds
@@ -90,9 +90,10 @@ class Watcher:
 
     def _subscribe(self) -> None:
         """A GPU without events is still polled."""
-        self._mig_enabled = self._board.mig_enabled()
         try:
             handle = self._board.new_handle()
+            mode = optional("nvmlDeviceGetMigMode", handle)
+            self._mig_enabled = bool(mode and mode[0])
             if wanted := WANTED_EVENTS & call("nvmlDeviceGetSupportedEventTypes", handle):
                 self._events = call("nvmlEventSetCreate")
                 call("nvmlDeviceRegisterEvents", handle, wanted, self._events)
