@@ -417,6 +417,14 @@ def test_a_partition_that_can_draw_gets_the_drm_nodes(node, drm):
     assert "/dev/dri/renderD128" in numbers(Injector(node.machine).device(gpu, (1, 0)))
 
 
+def test_a_minor_that_has_passed_to_another_board_is_not_handed_out(node):
+    node.put("/driver/nvidia/gpus/0000:5e:00.0/information", "Device Minor: \t 3\n", node.machine.proc)
+    with pytest.raises(TemporaryError, match="no longer lists GPU-a"):
+        Injector(node.machine).device(GPU, None)
+    node.put(f"/driver/nvidia/gpus/{GPU.pci_bus_id}/information", "IRQ: 9\nDevice Minor: \t 5\n", node.machine.proc)
+    assert numbers(Injector(node.machine).device(GPU, None)) == {"/dev/nvidia5": (195, 5)}
+
+
 def test_a_gpu_without_a_minor_is_refused(node):
     with pytest.raises(TemporaryError, match="no device node for GPU-a"):
         Injector(node.machine).device(Gpu("GPU-a", 0, None, "RTX"), None)

@@ -4,6 +4,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from dra_gpu.core.edits import ContainerEdits, DeviceNode, Extras
@@ -77,6 +78,7 @@ class Nodes:
         return _edits(nodes)
 
     def gpu(self, gpu: Gpu, instance_ids: tuple[int, int] | None) -> ContainerEdits:
+        gpu = replace(gpu, minor=self._current_minor(gpu))
         if gpu.minor is None:
             raise TemporaryError(
                 f"the driver reports no device node for {gpu.uuid}, so it cannot be given to one container. "
@@ -88,6 +90,20 @@ class Nodes:
         gi, ci = instance_ids
         parts = (f"gi{gi}", f"gi{gi}/ci{ci}")
         return _edits([node, *(self._capability(gpu, part) for part in parts), *self._graphics(gpu, gi)])
+
+    def _current_minor(self, gpu: Gpu) -> int | None:
+        """A reset or a MIG switch can pass a minor to another board, and NVML's last answer may be older than that."""
+        boards = Root(self._machine.proc / "driver/nvidia/gpus")
+        listed = boards.names("/")
+        if not listed or gpu.pci_bus_id is None:
+            return gpu.minor
+        if gpu.pci_bus_id not in listed:
+            raise TemporaryError(
+                f"the kernel driver no longer lists {gpu.uuid} at {gpu.pci_bus_id}. "
+                "Look for NVIDIA errors in the node's kernel log."
+            )
+        match = re.search(r"^Device Minor:\s*(\d+)", read_text(boards.here(f"{gpu.pci_bus_id}/information")), re.M)
+        return int(match[1]) if match else gpu.minor
 
     def _graphics(self, gpu: Gpu, instance_id: int) -> list[DeviceNode | None]:
         """DRM nodes belong to the whole board, so only a partition that can draw gets them."""
