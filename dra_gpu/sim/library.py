@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from dra_gpu.sim.calls import CALLS
-from dra_gpu.sim.calls.table import HANDLE_KINDS, Argument, Call
+from dra_gpu.sim.calls.table import HANDLE_KINDS, POINTER, Argument, Call
 from dra_gpu.sim.faults import family, suffer
 from dra_gpu.sim.machine import require_simulator
-from dra_gpu.sim.session import Session
-from dra_gpu.sim.state import Code, Node, Refusal, require
+from dra_gpu.sim.session import Session, Target
+from dra_gpu.sim.state import Code, Node, Refusal
 from dra_gpu.sim.store import Store
 
 C_TYPES = {Argument.UINT: ctypes.c_uint, Argument.INT: ctypes.c_int, Argument.MASK: ctypes.c_ulonglong}
@@ -60,8 +60,13 @@ class Library:
         if node.faults:
             suffer(session.store, node.faults, fault_name, self._gpu_of(call, node, values))
             node = current_node()
-        pairs = zip(call.arguments, values, strict=True)
-        call.answer(session, *(self._convert(kind, value, node) for kind, value in pairs))
+        arguments = list(values)
+        for position, kind in enumerate(call.arguments):
+            if kind in HANDLE_KINDS:
+                arguments[position] = self._target(kind, values[position], node)
+            elif kind is POINTER and not values[position]:
+                raise Refusal(Code.INVALID_ARGUMENT)
+        call.answer(session, *arguments)
 
     def _gpu_of(self, call: Call, node: Node, values: tuple[Any, ...]) -> str | None:
         if call.finds:
@@ -70,14 +75,11 @@ class Library:
         reference = self._session.reference(values[0]) if values and call.arguments[0] in HANDLE_KINDS else None
         return reference.uuid if reference else None
 
-    def _convert(self, kind: Argument, value: Any, node: Node) -> Any:
-        if kind in HANDLE_KINDS:
-            reference = self._session.reference(value)
-            if reference is None or reference.kind not in HANDLE_KINDS[kind]:
-                raise Refusal(Code.INVALID_ARGUMENT)
-            return self._session.resolve(reference, node)
-        require(value or kind is not Argument.POINTER, Code.INVALID_ARGUMENT)
-        return value
+    def _target(self, kind: Argument, handle: int, node: Node) -> Target:
+        reference = self._session.reference(handle)
+        if reference is None or reference.kind not in HANDLE_KINDS[kind]:
+            raise Refusal(Code.INVALID_ARGUMENT)
+        return self._session.resolve(reference, node)
 
 
 def load(folder: Path) -> Library:

@@ -30,8 +30,7 @@ class Reference(NamedTuple):
     compute_serial: int | None
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """What a live handle points at, as it is now."""
 
     reference: Reference

@@ -53,7 +53,7 @@ def _profile(gpu: Target, profile_id: int) -> Profile:
 
 
 def _put_handles(array: int, count: int, handles: Sequence[int]) -> None:
-    (ctypes.c_void_p * len(handles)).from_address(array)[:] = handles
+    (ctypes.c_void_p * len(handles)).from_address(array)[:] = list(handles)
     put(count, len(handles))
 
 
@@ -247,7 +247,7 @@ def create_compute_instance(session: Session, target: Target, profile_id: int, o
     with session.changing(target) as target:
         state = partitions.add_compute_instance(target.board, target.state, target.instance, profile_id)
         _save(session, target, state)
-    instance = replace(target, state=state).instance
+    instance = target._replace(state=state).instance
     put_handle(out, session.handle("compute-instance", target.board, state, instance, instance.compute_instances[-1]))
 
 

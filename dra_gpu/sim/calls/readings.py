@@ -4,6 +4,7 @@ import ctypes
 import functools
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import pynvml
 
@@ -19,14 +20,16 @@ from dra_gpu.sim.calls.table import (
     found,
     number,
     put,
+    put_text,
     require_version,
 )
 from dra_gpu.sim.models import AMPERE
 from dra_gpu.sim.session import Session, Target
-from dra_gpu.sim.state import Code, Process, require
+from dra_gpu.sim.state import Code, Process, Refusal, require
 
 MIB = 2**20
 SAMPLING_MICROSECONDS = 200_000
+IDLE_STATE = 8
 # Graphics, multiprocessor, memory and video clocks in MHz. They are plausible, and the same for every model.
 IDLE_CLOCKS, BUSY_CLOCKS = (345, 345, 2619, 765), (1980, 1980, 2619, 1545)
 
@@ -80,6 +83,16 @@ for _name, _kind in (("Compute", "compute"), ("Graphics", "graphics"), ("MPSComp
     _enter(functools.partial(processes, _kind))
 
 
+@call("nvmlSystemGetProcessName", UINT, POINTER, UINT)
+def process_name(session: Session, pid: int, out: int, size: int) -> None:
+    """Like the real library, this asks /proc, so a made-up process has no name."""
+    try:
+        command = Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        raise Refusal(Code.NOT_FOUND) from None
+    put_text(out, size, command.partition(b"\0")[0].decode(errors="replace"))
+
+
 @call("nvmlDeviceGetUtilizationRates", DEVICE, POINTER)
 def utilization(session: Session, device: Target, out: int) -> None:
     require(not device.state.mig_enabled, Code.NOT_SUPPORTED)
@@ -110,6 +123,7 @@ def versioned_temperature(session: Session, gpu: Target, out: int) -> None:
 number("nvmlDeviceGetPowerUsage", GPU, lambda gpu: gpu.state.readings.power_milliwatts)
 number("nvmlDeviceGetEnforcedPowerLimit", GPU, lambda gpu: gpu.model.watts * 1000)
 number("nvmlDeviceGetPowerManagementLimit", GPU, lambda gpu: gpu.model.watts * 1000)
+number("nvmlDeviceGetPerformanceState", GPU, lambda gpu: 0 if gpu.state.readings.utilization else IDLE_STATE)
 number("nvmlDeviceGetPcieReplayCounter", GPU, lambda gpu: 0)
 
 
@@ -156,6 +170,13 @@ def remapped_rows(session: Session, gpu: Target, *outs: int) -> None:
     for position, out in enumerate(outs):
         put(out, found(_remapping(gpu, position), Code.NOT_SUPPORTED))
 
+
+def _retirement_pending(gpu: Target) -> int | None:
+    """Boards before Ampere retire pages where later ones remap rows."""
+    return gpu.state.memory.remap_pending if gpu.model.ecc and gpu.model.architecture < AMPERE else None
+
+
+number("nvmlDeviceGetRetiredPagesPendingStatus", GPU, _retirement_pending)
 
 FIELDS: dict[int, Callable[[Target], int | None]] = {
     **{pynvml.NVML_FI_DEV_ECC_SBE_VOL_TOTAL + n: functools.partial(_ecc_errors, position=n) for n in range(4)},

@@ -14,7 +14,7 @@ Answer = Callable[..., None]
 Finder = Callable[[Session, Node, int], Board | None]
 
 
-class Argument(enum.Enum):
+class Argument(enum.IntEnum):  # a plain Enum is slow to hash, and every call looks these up
     GPU = enum.auto()  # handles reach the function as a Target
     MIG = enum.auto()
     DEVICE = enum.auto()  # either of those

@@ -49,11 +49,15 @@ def _reset(store: Store, board: Board, state: GpuState) -> GpuState:
     return xids.after_reset(board.model, state, time.time())
 
 
+def _require_bare_metal(board: Board) -> None:
+    if board.virtualization != "none":
+        raise InputError(f"GPU {board.minor} is in a virtual machine, which may not reset it. Reboot instead.")
+
+
 def reset(folder: Path, gpu: int | str, *, patience: float = PATIENCE) -> None:
     """Cures the GPU's faults, applies its pending MIG mode, and drops its instances and settings."""
     store, board = open_gpu(folder, gpu)
-    if board.virtualization != "none":
-        raise InputError(f"GPU {board.minor} is in a virtual machine, which may not reset it. Reboot instead.")
+    _require_bare_metal(board)
     _when_idle(store, board, "reset", patience, lambda state: save(store, board, _reset(store, board, state)))
     store.change_node(lambda node: replace(node, faults=tuple(f for f in node.faults if f.gpu_uuid != board.uuid)))
 
@@ -83,6 +87,8 @@ def _set_layout(folder: Path, gpu: int | str, enabled: bool, profiles: Sequence[
             save(store, board, _rearranged(board, replace(before, mig_pending=enabled), profiles))
             return
         save(store, board, replace(before, mig_pending=enabled))
+    if board.model.architecture < HOPPER:
+        _require_bare_metal(board)  # the mode stays pending, and the reboot applies it
 
     def switch(state: GpuState) -> None:
         if board.model.architecture < HOPPER:
