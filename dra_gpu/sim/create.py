@@ -56,11 +56,13 @@ def plan_boards(models: list[str], nvlink: str, reverse_minors: bool, seed: str)
             model_name=name,
             minor=len(models) - 1 - slot if reverse_minors else slot,
             slot=slot,
-            pci_domain=domain + (0xF if set(models) == {"gb10"} else 0),
+            pci_domain=domain,
             pci_root_bus=root_bus,
             pci_bus=root_bus + 2 + slot % 2,
             numa_node=int(slot >= first_half),
         )
+        if name == "gb10":  # it has a PCI domain to itself
+            board = replace(board, pci_domain=0xF + models[:slot].count(name), pci_root_bus=0, pci_bus=1)
         if nvlink == "auto" and board.model.sxm:
             board = replace(board, on_switch=True)
         elif nvlink != "none":

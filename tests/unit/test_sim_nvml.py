@@ -133,6 +133,7 @@ def test_an_h100_describes_itself(start):
 
 def test_odd_boards_leave_queries_unanswered(start):
     folder = start("gb10,t4,rtx4090")
+    assert nvml.nvmlDeviceGetPciInfo(gpu(0)).busId == "0000000F:01:00.0"
     with refused(Code.NOT_SUPPORTED):
         nvml.nvmlDeviceGetMemoryInfo(gpu(0))
     with refused(Code.NOT_SUPPORTED):
