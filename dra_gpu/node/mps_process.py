@@ -22,6 +22,7 @@ from dra_gpu.node.mps import POLL_SECONDS, MpsDaemon
 
 CONTROL = "nvidia-cuda-mps-control"
 SERVER = "nvidia-cuda-mps-server"
+WORKSPACE_PREFIX = "dra-gpu-mps-"
 START_SECONDS = 30
 COMMAND_SECONDS = 10
 # How long clients get to finish. When a daemon is stopped, its clients' containers have normally ended.
@@ -36,7 +37,7 @@ class ControlProcess:
         self._program = require_program(driver_root, CONTROL, "MPS")
         self._process: subprocess.Popen[bytes] | None = None
         # Directly in /tmp, because a socket's path may have 108 bytes at most.
-        self._workspace = Path(tempfile.mkdtemp(prefix="dra-gpu-mps-", dir="/tmp"))
+        self._workspace = Path(tempfile.mkdtemp(prefix=WORKSPACE_PREFIX, dir="/tmp"))
         self._env = {
             "PATH": f"{self._workspace / 'bin'}:{SYSTEM_PATH}",
             "LD_LIBRARY_PATH": str(self._workspace / "lib"),
@@ -57,6 +58,8 @@ class ControlProcess:
 
     def start(self, wanted: Callable[[], bool]) -> None:
         """Return once the daemon listens and has confirmed its limits."""
+        remove_old_workspace(self._home)
+        (self._home / "workspace").symlink_to(self._workspace)
         self._furnish_workspace()
         self._make_device_nodes()
         _empty(self._home / "pipe")
@@ -148,6 +151,15 @@ class ControlProcess:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # the group includes its servers
         process.wait()
+
+
+def remove_old_workspace(home: Path) -> None:
+    """A supervisor that was killed has left one."""
+    link = home / "workspace"
+    if link.is_symlink():
+        if link.readlink().name.startswith(WORKSPACE_PREFIX):
+            shutil.rmtree(link.readlink(), ignore_errors=True)
+        link.unlink()
 
 
 def _confirm(accepted: object, limit: str, answer: str) -> None:

@@ -14,7 +14,7 @@ from dra_gpu.core.errors import DraGpuError, TemporaryError
 from dra_gpu.node.files import replace_file
 from dra_gpu.node.mps import MpsDaemon, MpsFolder
 from dra_gpu.node.mps_mounts import mount_shared_memory, unmount
-from dra_gpu.node.mps_process import ControlProcess
+from dra_gpu.node.mps_process import ControlProcess, remove_old_workspace
 
 POLL_SECONDS = 0.1
 FIRST_RETRY_SECONDS = 0.2
@@ -139,6 +139,7 @@ class _Keeper:
 
     def _clear(self) -> None:
         if self._home.exists():
+            remove_old_workspace(self._home)
             unmount(self._home / "shm")
             shutil.rmtree(self._home)
             self._log.info("MPS daemon removed")

@@ -79,6 +79,7 @@ def test_a_daemon_comes_back_in_the_folders_that_its_clients_have_mounted(node):
     (node.folder / "daemons/a/pipe/control").unlink()
     wait_for(lambda: node.threads("a") == "30.0", "a restart after a client removed the socket", every=0.3)
 
+    workspace = (node.folder / "daemons/a/workspace").readlink()
     node.process.kill()
     node.process.wait()
     wait_for(lambda: node.served() == [], "the daemon to end with its supervisor")
@@ -86,6 +87,7 @@ def test_a_daemon_comes_back_in_the_folders_that_its_clients_have_mounted(node):
         node.ensure(daemon)
     node.start().ensure(replace(daemon, thread_percentage=60))
     assert (node.threads("a"), folders()) == ("60.0", before)
+    assert not workspace.exists()
 
 
 def test_a_daemon_that_cannot_start_says_why_and_harms_no_other(node):
