@@ -57,14 +57,14 @@ def policies(
         unclaimed = {uuid: entry for uuid, entry in unclaimed.items() if uuid not in chosen}
     if faults:
         raise InputError("\n".join(faults))
-    return {gpu.uuid: _policy(chosen.get(gpu.uuid, Rule()), config) for gpu in inventory.gpus}, tuple(warnings)
+    return {gpu.uuid: _policy(gpu, chosen.get(gpu.uuid, Rule()), config) for gpu in inventory.gpus}, tuple(warnings)
 
 
-def _policy(rule: Rule, config: Config) -> GpuPolicy:
+def _policy(gpu: Gpu, rule: Rule, config: Config) -> GpuPolicy:
     return GpuPolicy(
         exclude=rule.exclude,
         apis=rule.apis,
-        mig=rule.mig or config.default_mig,
+        mig=rule.mig or (config.default_mig if gpu.mig else "static"),
         shares=rule.shares or config.default_shares,
         enforce_mps=rule.enforce_mps,
     )

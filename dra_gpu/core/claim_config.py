@@ -18,6 +18,7 @@ from dra_gpu.core.wording import quoted, suggestion
 API_VERSION = "resource.nvidia.com/v1beta1"
 MAX_LIMIT = 2**63  # bytes; Kubernetes' quantities end here
 VOLTA = (7, 0)
+MULTI_USER_DRIVER = 570  # an older daemon may refuse to start in that mode
 KIND_FOR = {"gpu": "GpuConfig", "share": "GpuConfig", "mig": "MigDeviceConfig"}
 
 THREADS = "defaultActiveThreadPercentage"
@@ -187,7 +188,7 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(",".join(map(str, parts)).encode()).hexdigest()[:10]
 
 
-def share_sharing(portion: Portion, gpu: Gpu, policy: GpuPolicy) -> Sharing:
+def share_sharing(portion: Portion, gpu: Gpu, policy: GpuPolicy, driver_version: str = "") -> Sharing:
     """What `enforce: mps` holds a share to."""
     share = portion.share
     if share is None or not policy.enforce_mps:
@@ -197,7 +198,9 @@ def share_sharing(portion: Portion, gpu: Gpu, policy: GpuPolicy) -> Sharing:
         threads, memory = max(1, 100 * share.amount // share.total), max(1, share.amount // MIB)
         mps = replace(mps, thread_percentage=threads, memory_limit_mib=memory, per_client=True)
     # Strangers run under different user IDs, and a single-user daemon would make each wait for the others to end.
-    return Sharing(mps=replace(mps, multi_user=(gpu.compute_capability or VOLTA) >= VOLTA))
+    major = driver_version.partition(".")[0]
+    new_enough = major.isdecimal() and int(major) >= MULTI_USER_DRIVER and (gpu.compute_capability or VOLTA) >= VOLTA
+    return Sharing(mps=replace(mps, multi_user=new_enough))
 
 
 def equal_part(purpose: str, portion: Portion, gpu: Gpu, parts: int) -> Mps:

@@ -35,12 +35,20 @@ class Node:
     line: int  # of its key, if it has one
 
 
+def children(node: Node) -> list[Node]:
+    if isinstance(node.content, dict):
+        return list(node.content.values())
+    return node.content if isinstance(node.content, list) else []
+
+
+def _height(node: Node) -> int:
+    return max((1 + _height(child) for child in children(node)), default=0)
+
+
 def read_document(content: bytes, source: str) -> Node:
     if len(content) > MAX_BYTES:
         raise InputError(f"{source}: the file is larger than {MAX_BYTES // 1024} KiB. Is it the right file?")
-    text = _decode(content, source)
-    if text.lstrip().startswith("{"):
-        text = text.replace("\t", " ")  # JSON may be indented with tabs
+    text = _with_plain_spaces(_decode(content, source))
     try:
         return _Builder(yaml.parse(text, yaml.SafeLoader), source).document()
     except yaml.MarkedYAMLError as error:
@@ -54,6 +62,8 @@ def read_document(content: bytes, source: str) -> Node:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(f"{source}:{line}: remove the control character {quoted(text[error.position])}.") from error
+    except (ValueError, OverflowError) as error:  # the scanner passes on what chr() and int() raise
+        raise InputError(f"{source}: not valid YAML: {error}.") from error
 
 
 def _decode(content: bytes, source: str) -> str:
@@ -66,6 +76,17 @@ def _decode(content: bytes, source: str) -> str:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{source}:{line}: the text is not UTF-8 or UTF-16. Save the file as UTF-8.") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Web pages indent with no-break spaces, and PyYAML refuses tabs even where JSON and YAML allow them."""
+    is_json = text.lstrip().startswith("{")
+    lines = []
+    for line in text.replace("\N{NO-BREAK SPACE}", " ").split("\n"):
+        body = line.lstrip(" \t")
+        indented_by_tabs = "\t" in line[: len(line) - len(body)] and body[:1] not in ("", "#")
+        lines.append(line if indented_by_tabs and not is_json else line.replace("\t", " "))
+    return "\n".join(lines)
 
 
 class _Builder:
@@ -92,13 +113,13 @@ class _Builder:
     def _node(self, event: yaml.Event, depth: int) -> Node:
         assert isinstance(event, yaml.NodeEvent) and event.start_mark
         line = event.start_mark.line + 1
-        if depth > MAX_DEPTH:
-            raise self._error(line, f"values are nested more than {MAX_DEPTH} deep.")
+        self._check_depth(depth, line)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._error(line, f"no anchor {quoted(event.anchor)} ends above. Quote text that starts with *.")
             node, size = self._anchors[event.anchor]
             self._spend(size, line)
+            self._check_depth(depth + _height(node), line)
             return node
         assert isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent)
         if event.tag not in TAGS:
@@ -122,19 +143,23 @@ class _Builder:
 
     def _mapping(self, depth: int) -> dict[str, Node]:
         entries: dict[str, Node] = {}
-        children = self._children(depth)
-        for key in children:
+        nodes = self._children(depth)
+        for key in nodes:
             if not isinstance(key.content, str):
                 raise self._error(key.line, "a key must be a word. Is this a template that was never rendered?")
             if first := entries.get(key.content):
                 raise self._error(key.line, f"{quoted(key.content)} is already set on line {first.line}. Keep one.")
-            entries[key.content] = Node(next(children).content, key.line)
+            entries[key.content] = Node(next(nodes).content, key.line)
         if merged := entries.pop("<<", None):
             for base in merged.content if isinstance(merged.content, list) else [merged]:
                 if not isinstance(base.content, dict):
                     raise self._error(merged.line, "<< takes a mapping or a list of mappings.")
                 entries = base.content | entries
         return entries
+
+    def _check_depth(self, depth: int, line: int) -> None:
+        if depth > MAX_DEPTH:
+            raise self._error(line, f"values are nested more than {MAX_DEPTH} deep.")
 
     def _spend(self, values: int, line: int) -> None:
         self._count += values

@@ -28,9 +28,10 @@ def _rule(entry: Value) -> Rule:
         # A template that rendered nothing would otherwise select every GPU, or exclude none.
         if not fields[key].given:
             fields[key].fail("has no value. Give it one, or remove the key.")
-    if fields["apis"].node.content in ([], ""):
+    words = fields["apis"].words()
+    if fields["apis"].given and not words:
         fields["apis"].fail("names no API. To keep a GPU from both, write exclude: true.")
-    apis = frozenset(api for word in fields["apis"].words() if (api := word.choice(*APIS)))
+    apis = frozenset(api for word in words if (api := word.choice(*APIS)))
     rule = Rule(
         select=fields["select"].text("a CEL expression"),
         exclude=bool(fields["exclude"].boolean()),

@@ -8,7 +8,7 @@ from dra_gpu.core.health import HealthRules
 from dra_gpu.core.holdings import Api
 
 RESOURCE_PREFIX = "nvidia.com/"
-MAX_REPLICAS = 1000  # with 56 partitions, the device list still fits kubelet's 4 MiB message
+MAX_REPLICAS = 1000  # keeps the device list of 56 partitions near 3 MiB, under gRPC's usual limit of 4
 MAX_SHARES = 128  # the most devices that one slice holds
 MAX_MPS_CLIENTS = 48
 MAX_RULES = 128

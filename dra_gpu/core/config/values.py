@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from dra_gpu.core.config.document import Node
+from dra_gpu.core.config.document import Node, children
 from dra_gpu.core.errors import InputError
 from dra_gpu.core.wording import nearest, quoted, suggestion
 
@@ -153,8 +153,8 @@ class Value:
         return Fields(found, frozenset(written))
 
     def _unknown(self, key: str, keys: Sequence[str], strict: Collection[str]) -> None:
-        if key in OWN_KEYS:
-            self.fail(f"{key} does not belong here. Check its indentation.")
+        if (word := re.sub("[^A-Za-z]", "", key)) in OWN_KEYS and word not in keys:
+            self.fail(f"{word} does not belong here. Check its indentation, and that a list entry starts with '- '.")
         elif len(strict) == len(keys) or (strict and nearest(key, keys) in strict):
             self.fail(f"unknown key {quoted(key)}. {suggestion(key, keys)}")
         elif _holds_rules(self.node):
@@ -172,11 +172,9 @@ class Value:
 
 
 def _holds_rules(node: Node) -> bool:
-    if isinstance(node.content, list):
-        return any(map(_holds_rules, node.content))
-    if isinstance(node.content, dict):
-        return any(key in ("select", "exclude", "apis") or _holds_rules(item) for key, item in node.content.items())
-    return False
+    if isinstance(node.content, dict) and not node.content.keys().isdisjoint(("select", "exclude", "apis")):
+        return True
+    return any(map(_holds_rules, children(node)))
 
 
 @dataclass(frozen=True)
