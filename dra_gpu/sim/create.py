@@ -46,6 +46,7 @@ def check_driver_version(version: str) -> None:
 
 def plan_boards(models: list[str], nvlink: str, reverse_minors: bool, seed: str) -> tuple[Board, ...]:
     """Two GPUs share a PCIe root, and each half of the machine, but at least four GPUs, a NUMA node."""
+    models = sorted(models, key=lambda name: name == "gb10")  # its domain comes last in PCI order
     first_half = max(4, (len(models) + 3) // 4 * 2)
     boards = []
     for slot, name in enumerate(models):

@@ -152,10 +152,10 @@ MODELS = {
     "rtx4090": Model(
         "NVIDIA GeForce RTX 4090", ADA, (8, 9), 24564, 512, 0x2684, 0, 450, brand=GEFORCE, ecc=False, display=True
     ),
-    "gb10": Model("NVIDIA GB10", BLACKWELL, (12, 1), None, 0, 0x2E12, 0, 140, addressing=ATS, ecc=False, display=True),
     "rtxpro6000": Model(
         "NVIDIA RTX PRO 6000 Blackwell Server Edition",
         *(BLACKWELL, (12, 0), 97887, 512, 0x2BB5, 0, 600),
         profiles=_RTX_PRO_6000,
     ),
+    "gb10": Model("NVIDIA GB10", BLACKWELL, (12, 1), None, 0, 0x2E12, 0, 140, addressing=ATS, ecc=False, display=True),
 }

@@ -132,18 +132,18 @@ def test_an_h100_describes_itself(start):
 
 
 def test_odd_boards_leave_queries_unanswered(start):
-    folder = start("gb10,t4,rtx4090")
-    assert nvml.nvmlDeviceGetPciInfo(gpu(0)).busId == "0000000F:01:00.0"
+    folder = start("t4,rtx4090,gb10")
+    assert nvml.nvmlDeviceGetPciInfo(gpu(2)).busId == "0000000F:01:00.0"
     with refused(Code.NOT_SUPPORTED):
-        nvml.nvmlDeviceGetMemoryInfo(gpu(0))
+        nvml.nvmlDeviceGetMemoryInfo(gpu(2))
     with refused(Code.NOT_SUPPORTED):
-        nvml.nvmlDeviceGetMigMode(gpu(1))
+        nvml.nvmlDeviceGetMigMode(gpu(0))
     with refused(Code.NOT_SUPPORTED):
-        nvml.nvmlDeviceGetRemappedRows(gpu(1))
+        nvml.nvmlDeviceGetRemappedRows(gpu(0))
     with refused(Code.NOT_SUPPORTED):
-        nvml.nvmlDeviceRegisterEvents(gpu(2), nvml.nvmlEventTypeDoubleBitEccError, nvml.nvmlEventSetCreate())
-    control.set_identity(folder, 2, brand=99, architecture=77)
-    assert (nvml.nvmlDeviceGetBrand(gpu(2)), nvml.nvmlDeviceGetArchitecture(gpu(2))) == (99, 77)
+        nvml.nvmlDeviceRegisterEvents(gpu(1), nvml.nvmlEventTypeDoubleBitEccError, nvml.nvmlEventSetCreate())
+    control.set_identity(folder, 1, brand=99, architecture=77)
+    assert (nvml.nvmlDeviceGetBrand(gpu(1)), nvml.nvmlDeviceGetArchitecture(gpu(1))) == (99, 77)
 
 
 def test_eighty_gpus_have_their_own_addresses(start):
