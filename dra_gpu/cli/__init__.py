@@ -10,6 +10,8 @@ from dra_gpu.core.errors import DraGpuError, InputError
 COMMANDS = {
     "run": "Serve this node's GPUs to Kubernetes.",
     "inspect": "Print the devices that `run` would publish.",
+    "explain": "Say why a pod waits for its GPUs, or whether a manifest would fit.",
+    "status": "List every GPU with its health and its holders.",
     "demo": "Run GPU pods on a throw-away cluster with simulated GPUs.",
     "mps": "Keep this node's MPS control daemons running.",
     "sim": "Create simulated GPUs and inject faults.",

@@ -1,0 +1,85 @@
+"""The options that `explain` and `status` share with kubectl."""
+
+import functools
+import gc
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import click
+
+from dra_gpu.cli.terminal import printable
+from dra_gpu.cluster.client import Client, Json
+from dra_gpu.cluster.survey import Survey
+from dra_gpu.core.errors import DraGpuError, InputError, TemporaryError
+from dra_gpu.explain.documents import MAX_BYTES
+from dra_gpu.explain.manifests import read_objects
+from dra_gpu.explain.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Target:
+    """The cluster, or the files that stand in for it."""
+
+    kubeconfig: Path | None
+    context: str | None
+    namespace: str | None
+    all_namespaces: bool
+    devices: tuple[BinaryIO, ...]
+
+    def connect(self) -> Client:
+        return Client.connect(self.kubeconfig, self.context)
+
+    def offline(self) -> Snapshot:
+        snapshot = Snapshot.of(read_files(self.devices, places=False))
+        if not snapshot.all("ResourceSlice") and not snapshot.nodes:
+            raise InputError("--devices holds no ResourceSlice. Pass the output of `dra-gpu inspect -o json`.")
+        return snapshot
+
+
+def read_files(files: Iterable[BinaryIO], *, places: bool = True) -> list[Json]:
+    contents = ((file.read(MAX_BYTES + 1), getattr(file, "name", "<stdin>")) for file in files)
+    return [found for content, name in contents for found in read_objects(content, name, places=places)]
+
+
+def complete_names(kind: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    def complete(ctx: click.Context, _: click.Parameter, incomplete: str) -> list[str]:
+        try:
+            client = Client.connect(ctx.params.get("kubeconfig"), ctx.params.get("context"))
+            namespace = ctx.params.get("namespace") or client.namespace
+            names = Survey(client).names(kind, namespace if kind == "Pod" else None)
+        except DraGpuError:
+            return []
+        return [name for name in names if name.startswith(incomplete)]
+
+    return complete
+
+
+def kubectl_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options to a command, and pass it `target` and `output`."""
+
+    @click.option("-n", "--namespace", shell_complete=complete_names("Namespace"), help="Look at this namespace.")
+    @click.option("-A", "--all-namespaces", is_flag=True, help="Look at every namespace.")
+    @click.option("--context", help="The kubeconfig context to use.")
+    @click.option("--kubeconfig", type=click.Path(dir_okay=False, path_type=Path), help="Defaults to kubectl's.")
+    @click.option(
+        "--devices",
+        type=click.File("rb"),
+        multiple=True,
+        help="Work offline, from the output of `dra-gpu inspect -o json` or `kubectl get -o json`.",
+    )
+    @click.option("-o", "--output", type=click.Choice(["table", "json", "yaml"]), default="table")
+    @functools.wraps(command)
+    def with_target(**options: Any) -> None:
+        target = Target(**{name: options.pop(name) for name in Target.__annotations__})
+        thresholds = gc.get_threshold()
+        gc.set_threshold(500_000)  # a large cluster is millions of objects and hardly any garbage
+        try:
+            command(target=target, **options)
+        except DraGpuError as error:
+            raise (InputError if isinstance(error, InputError) else TemporaryError)(printable(str(error))) from None
+        finally:
+            gc.set_threshold(*thresholds)
+
+    return with_target

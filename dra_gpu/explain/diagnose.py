@@ -1,0 +1,130 @@
+"""Puts the checks in order, so that each workload gets one cause."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dra_gpu.explain import pod_causes
+from dra_gpu.explain.claim_causes import bad_config, check_selectors, faulty_claims, missing_gate
+from dra_gpu.explain.findings import Cause, Explanation, Kind, some
+from dra_gpu.explain.limits import Limits
+from dra_gpu.explain.manifests import CLAIM_KINDS
+from dra_gpu.explain.placement import Placement
+from dra_gpu.explain.search import TooHard
+from dra_gpu.explain.selector_causes import failing_selector
+from dra_gpu.explain.snapshot import Json, Snapshot, key_of
+from dra_gpu.explain.stock import Stock
+from dra_gpu.explain.workloads import Workload, find_workloads
+
+Verdict = tuple[bool | None, Cause]
+
+LOST_COUNTERS = Cause(
+    "scheduler-fault",
+    "The devices exist, but the scheduler loses the counters of each device that a constraint or taint turns away.",
+    "Replace matchAttribute with firstAvailable alternatives that each select one GPU, or wait for a holder to end.",
+)
+TOO_HARD = Cause(
+    "unknown",
+    "There are too many combinations of devices to try. The scheduler may time out on them too.",
+    "Narrow each request with a selector, such as on the profile, or split the claim.",
+)
+
+
+def explain(subjects: Sequence[Json], snapshot: Snapshot, namespace: str) -> list[Explanation]:
+    """Each workload is judged alone, against the cluster as it is. A DeviceClass among the subjects counts too."""
+    check_selectors(subjects, snapshot.version[1] if snapshot.version else None)
+    workloads = find_workloads(subjects, snapshot, namespace)
+    snapshot = _with_subjects(snapshot, subjects, namespace)
+    stock = Stock(snapshot)
+    limits = Limits(stock)
+    return [_explain(stock, limits, workload) for workload in workloads]
+
+
+def _with_subjects(snapshot: Snapshot, subjects: Sequence[Json], namespace: str) -> Snapshot:
+    objects = dict(snapshot.objects)
+    for subject in subjects:
+        kind, space, name = key_of(subject, namespace)
+        if kind == "DeviceClass":
+            known = [{"metadata": {"name": other}, "spec": spec} for other, spec in snapshot.classes.items()]
+            objects[kind] = [*objects.get(kind, known), subject]
+        elif kind in CLAIM_KINDS:
+            objects[kind] = [*objects.get(kind, ()), {"kind": kind, "metadata": {"namespace": space, "name": name}}]
+    return replace(snapshot, objects=objects)
+
+
+def _explain(stock: Stock, limits: Limits, workload: Workload) -> Explanation:
+    said = pod_causes.scheduler_message(workload.pod)
+    notes = (f"The scheduler says: {said}",) if said else ()
+    if pod_causes.is_bound(workload):
+        cause = pod_causes.bound_pod(stock, workload)
+        return Explanation(*workload.key, cause != pod_causes.BYPASS, cause)
+    workload = limits.as_claims(workload)
+    if early := _before_devices(stock.snapshot, workload, said):
+        return Explanation(*workload.key, *early, notes=notes)
+    placement = Placement(stock, limits, workload)
+    try:
+        fits, cause = _judge(placement, workload, said)
+    except TooHard:
+        fits, cause = None, TOO_HARD
+    return Explanation(*workload.key, fits, cause, placement.tables(searched=cause != TOO_HARD), notes)
+
+
+def _before_devices(snapshot: Snapshot, workload: Workload, said: str) -> Verdict | None:
+    if not (workload.claims or workload.missing or workload.limits):
+        return True, Cause("no-request", "It asks for no GPU.")
+    if cause := next(faulty_claims(snapshot, workload), None):
+        return None if cause.kind == "unknown" else False, cause
+    if pod_causes.bypasses_scheduler(workload) and any(claim.source for claim in workload.claims):
+        return False, pod_causes.BYPASS
+    if disabled := re.search(r"(?:the (DRA\w+)|admin access is requested, but the) feature is disabled", said):
+        return False, missing_gate(disabled[1] or "DRAAdminAccess", "The claim uses a feature that is switched off.")
+    if "ResourceSlice" not in snapshot.objects and any(not claim.allocation for claim in workload.claims):
+        remedy = "Ask for the right to list resourceslices, or pass `dra-gpu inspect -o json` output to --devices."
+        if failed := re.search(r"CEL runtime error: (.*)", said):
+            kind: Kind = "unknown-attribute" if "no such key" in failed[1] else "selector-error"
+            return False, Cause(kind, f"A selector fails: {failed[1]}.", f"Correct it. To see what exists: {remedy}")
+        return None, Cause("unknown", "The claims are in order, but you may not see the devices.", remedy)
+    return None
+
+
+def _judge(placement: Placement, workload: Workload, said: str) -> Verdict:
+    if failures := placement.failures():
+        # Where a node has room, the scheduler may finish before it reaches the device that fails.
+        avoidable = all(node in placement.homes for _, failure in failures for node in failure.device.nodes)
+        return None if avoidable and "CEL" not in said else False, failing_selector(*failures[0])
+    if not placement.homes:
+        cause = placement.why_not()
+        return None if cause.kind == "unknown" else False, cause
+    if doubt := next((funnel.doubt for funnel in placement.funnels if funnel.doubt), None):
+        remedy = "Everything else fits, so check that selector by hand."
+        return None, Cause("unknown", f"We cannot evaluate a selector: {doubt.rstrip('.')}.", remedy)
+    attempts = placement.scheduler_finds_it()
+    if not any(attempts):
+        return False, LOST_COUNTERS
+    if not all(attempts):
+        return None, replace(LOST_COUNTERS, remedy=f"It succeeds on some attempts. {LOST_COUNTERS.remedy}")
+    if refusal := bad_config(next(iter(placement.homes.values()))):
+        return True, refusal
+    if workload.replicas > 1 and (room := placement.replicas_that_fit()) < workload.replicas:
+        summary = f"There is room for {room} of its {workload.replicas} pods."
+        return False, Cause("replicas", summary, "The others would wait. Run fewer, or free or add GPUs.")
+    return True, _despite_room(workload, placement.describe_home(), said)
+
+
+def _despite_room(workload: Workload, room: str, said: str) -> Cause:
+    if gates := workload.spec.get("schedulingGates"):
+        summary = f"{room} But the pod has the scheduling gate {some(gate['name'] for gate in gates)}."
+        return Cause("not-gpu", summary, "The controller that set the gate, such as a job queue, has to remove it.")
+    if "timed out" in said:
+        remedy = "Before 1.36 it tries every order of the same devices. Narrow the selectors, or split the claim."
+        return Cause("scheduler-fault", f"{room} But the scheduler's search timed out.", remedy)
+    if re.search(r"cannot allocate all claims|Insufficient \S*nvidia", said) and not re.search(
+        "Insufficient [cme]", said
+    ):
+        remedy = "If the room is new, wait a few seconds. Otherwise compare its feature gates with the API server's."
+        if any(request.capacity for claim in workload.claims for group in claim.requests for request in group):
+            remedy += " On 1.34 it can test a capacity request against the wrong device; a selector avoids that."
+        return Cause("unknown", f"{room} But the scheduler found none when it last tried.", remedy)
+    if said:
+        return Cause("not-gpu", f"{room} Something other than GPUs holds the pod back.", "See what the scheduler says.")
+    return Cause("fits", room)

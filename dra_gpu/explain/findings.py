@@ -1,0 +1,86 @@
+"""The result of an explanation."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal[
+    "fits",
+    "running",
+    "no-request",
+    "missing-claim",
+    "claim-unavailable",
+    "rejected",
+    "missing-gate",
+    "missing-class",
+    "no-driver",
+    "no-devices",
+    "unknown-attribute",
+    "selector-error",
+    "selector",
+    "capacity",
+    "count",
+    "pool-incomplete",
+    "unhealthy",
+    "device-taint",
+    "in-use",
+    "counters",
+    "constraint",
+    "replicas",
+    "node-taint",
+    "node-selector",
+    "node-unavailable",
+    "bypasses-scheduler",
+    "scheduler-fault",
+    "bad-config",
+    "prepare-failed",
+    "admission-failed",
+    "cdi",
+    "not-gpu",
+    "unknown",
+]
+FINE = ("fits", "running", "no-request")
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: Kind
+    summary: str
+    remedy: str = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    step: str
+    devices: int
+    nodes: int  # that still have as many as the request needs
+    detail: str
+
+
+@dataclass(frozen=True)
+class Table:
+    claim: str | None  # None for a classic limit
+    request: str
+    count: int | None  # None: all
+    steps: tuple[Row, ...]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    kind: str
+    namespace: str
+    name: str
+    fits: bool | None  # whether the scheduler can give it its devices; None if we cannot tell
+    cause: Cause
+    requests: tuple[Table, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def some(items: Iterable[object], shown: int = 3, separator: str = ", ") -> str:
+    """The first few different items."""
+    texts = list(dict.fromkeys(map(str, items)))
+    return separator.join(texts[:shown]) + (f" and {len(texts) - shown} more" if texts[shown:] else "")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,166 @@
+"""One request's way through all devices: how many survive each step, and on which nodes."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from dra_gpu import DRIVER_NAME
+from dra_gpu.explain import capacity
+from dra_gpu.explain.findings import some
+from dra_gpu.explain.nodes import taint_text, untolerated
+from dra_gpu.explain.snapshot import Json
+from dra_gpu.explain.stock import HELD_TAINT, Device, Stock, stored_selector
+from dra_gpu.explain.workloads import Claim, Request
+from dra_gpu.selectors import Selector, Verdict
+
+# These steps ask what a device is. The later ones ask what state it is in.
+LASTING = ("class", "selector", "capacity")
+
+
+@dataclass
+class Step:
+    kind: str
+    detail: str
+    left: Mapping[str, int]  # by node
+    kept: list[Device] = field(default_factory=list)
+    dropped: list[Device] = field(default_factory=list)
+    selector: Selector | None = None
+
+    @functools.cached_property
+    def by_node(self) -> dict[str, list[Device]]:
+        devices = defaultdict(list)
+        for device in self.kept:
+            for node in device.nodes:
+                devices[node].append(device)
+        return dict(devices)
+
+
+@dataclass(frozen=True)
+class Failure:
+    step: Step
+    device: Device
+    detail: str
+
+
+@dataclass
+class Funnel:
+    claim: Claim | None  # None for a classic limit
+    request: Request
+    steps: list[Step] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)  # each would end the scheduler's attempt
+    doubt: str | None = None  # why a selector could not be evaluated
+
+    @property
+    def title(self) -> str:
+        return f"request {self.request.name}" if self.claim else f"the limit {self.request.name}"
+
+    @functools.cached_property
+    def suitable(self) -> Step:
+        """The devices that would do if all were healthy and idle."""
+        return [step for step in self.steps if step.kind in LASTING][-1]
+
+    @functools.cached_property
+    def _visible(self) -> Counter[str]:
+        return Counter(node for device in self.suitable.kept if not device.withdrawn for node in device.nodes)
+
+    def need(self, node: str) -> int:
+        return self.request.count or self._visible[node] or 1
+
+    def nodes_after(self, step: Step) -> set[str]:
+        return {node for node, left in step.left.items() if left >= self.need(node)}
+
+    def blocker(self, nodes: Collection[str]) -> Step | None:
+        """The first step after which none of these nodes has enough."""
+        return next((step for step in self.steps if self.nodes_after(step).isdisjoint(nodes)), None)
+
+
+def trace(stock: Stock, claim: Claim, request: Request) -> Funnel:
+    funnel = Funnel(claim, request)
+
+    def narrow(kind: str, keep: Callable[[Device], bool], devices: list[Device] | None = None) -> Step:
+        step = Step(kind, "", {})
+        for device in funnel.steps[-1].kept if devices is None else devices:
+            (step.kept if keep(device) else step.dropped).append(device)
+        step.left = Counter(node for device in step.kept for node in device.nodes)
+        funnel.steps.append(step)
+        return step
+
+    def select(kind: str, expressions: list[str], devices: list[Device] | None = None) -> Step:
+        failed: list[tuple[Device, str]] = []
+        selectors = [stored_selector(expression) for expression in expressions]
+        step = narrow(kind, lambda device: all(_passes(funnel, s, device, failed) for s in selectors), devices)
+        step.selector = next((s for s in reversed(selectors) if isinstance(s, Selector)), None)
+        funnel.failures += [Failure(step, device, detail) for device, detail in failed]
+        return step
+
+    tests = stock.snapshot.classes[request.device_class].get("selectors", ())
+    select("class", [test["cel"]["expression"] for test in tests], stock.devices).detail = request.device_class
+    for expression in request.selectors:
+        select("selector", [expression]).detail = " ".join(expression.split())
+    if request.capacity:
+        step = narrow("capacity", lambda device: capacity.demand(request, device) is not None)
+        step.detail = ", ".join(f"{name} {size}" for name, size in request.capacity.items())
+    if stock.incomplete and (request.count is None or (stock.snapshot.version or (0,)) >= (1, 35)):
+        step = narrow("pool", lambda device: device.pool not in stock.incomplete)
+        step.detail = some(f"{device.pool[1]} is incomplete" for device in step.dropped)
+    step = narrow("health", lambda device: not ailments(device, request))
+    step.detail = some(f"{device.pool[1]}/{device.gpu} {ailments(device, request)[0]}" for device in step.dropped)
+    step = narrow("in use", lambda device: not _is_taken(device, request))
+    step.detail = some(holders(stock, step.dropped))
+    if any(device.consumes for device in step.kept):
+        step = narrow(
+            "counters", lambda device: (device.shared and bool(device.users)) or stock.has_counters_for(device)
+        )
+        step.detail = some(neighbours(stock, step.dropped))
+    return funnel
+
+
+def _passes(funnel: Funnel, selector: Selector | str, device: Device, failed: list[tuple[Device, str]]) -> bool:
+    if isinstance(selector, str):
+        verdict = Verdict("cannot evaluate", selector)
+    else:
+        verdict = selector.evaluate(device.pool[0], device.entry)
+    if verdict.outcome == "cannot evaluate":
+        funnel.doubt = verdict.detail
+    elif verdict.outcome == "error":
+        if device.withdrawn:
+            return not device.slice_name  # a stand-in lacks attributes that its GPU may well have
+        failed.append((device, verdict.detail))
+        return False
+    return verdict.outcome != "no match"
+
+
+def barring(device: Device, request: Request) -> list[Json]:
+    return untolerated(device.taints, request.tolerations) if device.taints else []
+
+
+def is_ours(taint: Json) -> bool:
+    return str(taint["key"]).startswith(f"{DRIVER_NAME}/") and "rule" not in taint
+
+
+def ailments(device: Device, request: Request) -> list[str]:
+    if device.withdrawn:
+        return [fault["kind"] for fault in device.report.get("faults", ())]
+    taints = [taint for taint in barring(device, request) if taint["key"] != HELD_TAINT]
+    return [taint["key"].partition("/")[2] if is_ours(taint) else taint_text(taint) for taint in taints]
+
+
+def _is_taken(device: Device, request: Request) -> bool:
+    if device.withdrawn or barring(device, request):
+        return True
+    return not capacity.has_room(request, device) if device.shared else bool(device.users) and not request.admin
+
+
+def holders(stock: Stock, devices: Iterable[Device]) -> list[str]:
+    names: list[str] = []
+    for device in devices:
+        legacy = [f"{stock.legacy_holder(held)} (legacy)" for held in device.report.get("held", ())]
+        names += [*map(str, device.users)] or legacy or ["a holder outside DRA"]
+    return names
+
+
+def neighbours(stock: Stock, devices: Iterable[Device]) -> list[str]:
+    """Who holds other parts of these devices' GPUs."""
+    gpus = dict.fromkeys((device.pool, device.gpu) for device in devices)
+    return [str(user) for gpu in gpus for device in stock.by_gpu[gpu] for user in device.users]

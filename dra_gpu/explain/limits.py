@@ -1,0 +1,85 @@
+"""Classic limits, such as `nvidia.com/gpu: 1`."""
+
+import functools
+import json
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from dra_gpu import DRIVER_NAME
+from dra_gpu.explain.findings import some
+from dra_gpu.explain.funnel import Funnel, Step
+from dra_gpu.explain.snapshot import Json, amount, name_of
+from dra_gpu.explain.stock import Stock
+from dra_gpu.explain.workloads import CLASS_RESOURCE, Claim, Request, Workload, limits_of
+
+
+class Limits:
+    def __init__(self, stock: Stock) -> None:
+        self._stock, self._snapshot = stock, stock.snapshot
+
+    @functools.cached_property
+    def _users(self) -> dict[tuple[str, str], Counter[str]]:
+        """By resource and node: how many each pod takes."""
+        users: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        for pod in self._snapshot.all("Pod"):
+            if pod["spec"].get("nodeName") and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed"):
+                for name, count in limits_of(pod["spec"]).items():
+                    users[name, pod["spec"]["nodeName"]][f"{pod['metadata'].get('namespace')}/{name_of(pod)}"] = count
+        return users
+
+    def advertised(self) -> list[str]:
+        names = (name for node in self._snapshot.nodes.values() for name in node.get("status", {}).get("capacity", {}))
+        return sorted({name for name in names if "nvidia" in name})
+
+    def holders(self, resource: str, nodes: list[str]) -> list[str]:
+        pods = [pod for node in nodes for pod in self._users.get((resource, node), ())]
+        pools = {(DRIVER_NAME, node) for node in nodes}
+        return pods + [
+            f"{user} (dra)" for device in self._stock.devices if device.pool in pools for user in device.users
+        ]
+
+    def faults(self, node: str) -> list[tuple[str, Json]]:
+        gpus = self._snapshot.reports.get(node, {}).get("gpus", ())
+        return [(f"{node}/{gpu['name']}", gpu["faults"][0]) for gpu in gpus if gpu.get("faults")]
+
+    def trace(self, resource: str, count: int) -> Funnel:
+        listed, healthy, free = {}, {}, {}
+        for name, node in self._snapshot.nodes.items():
+            status = node.get("status", {})
+            total, allocatable = (
+                int(amount(status.get(key, {}).get(resource, 0))) for key in ("capacity", "allocatable")
+            )
+            if not total:
+                continue
+            # The driver lowers allocatable for claims as well as for faults. Only its report tells them apart.
+            gpus = len(self._snapshot.reports.get(name, {}).get("gpus", ()))
+            lost = -(-total * len(self.faults(name)) // gpus) if gpus else total
+            listed[name], healthy[name] = total, max(allocatable, total - lost)
+            free[name] = max(0, allocatable - self._users.get((resource, name), Counter()).total())
+        faults = some(f"{gpu} {fault['kind']}" for name in listed for gpu, fault in self.faults(name))
+        holders = some(self.holders(resource, [name for name in listed if free[name] < healthy[name]]))
+        steps = [Step("class", resource, listed), Step("health", faults, healthy), Step("in use", holders, free)]
+        return Funnel(None, Request(resource, resource, count), steps)
+
+    def as_claims(self, workload: Workload) -> Workload:
+        """Turn into a claim each limit that a DeviceClass serves, or that we can judge only by the slices."""
+        requests = {name: found for name, count in workload.limits.items() if (found := self._request(name, count))}
+        if not requests:
+            return workload
+        claim = Claim(("limits", workload.key[1], "limits"), tuple((request,) for request in requests.values()))
+        limits = {name: count for name, count in workload.limits.items() if name not in requests}
+        return replace(workload, claims=(*workload.claims, claim), limits=limits)
+
+    def _request(self, resource: str, count: int) -> Request | None:
+        if resource.startswith(CLASS_RESOURCE):
+            return Request(resource, resource.removeprefix(CLASS_RESOURCE), count)
+        for name, spec in self._snapshot.classes.items():
+            if spec.get("extendedResourceName") == resource:
+                funnel = self.trace(resource, count)
+                return None if funnel.nodes_after(funnel.steps[-1]) else Request(resource, name, count)
+        if "Node" in self._snapshot.objects:
+            return None
+        if (profile := resource.removeprefix("nvidia.com/mig-")) != resource:
+            test = f"device.attributes['{DRIVER_NAME}'].profile.replace('+', '.') == {json.dumps(profile)}"
+            return Request(resource, "mig.nvidia.com", count, (test,))
+        return Request(resource, DRIVER_NAME, count) if resource == "nvidia.com/gpu" else None

@@ -1,0 +1,185 @@
+"""Kubernetes objects from a file, checked so that the analysis can trust them like the API server's own."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dra_gpu.core.errors import InputError
+from dra_gpu.core.quantity import parse_quantity
+from dra_gpu.core.wording import nearest, quoted, suggestion
+from dra_gpu.explain.documents import Fields, read_documents
+
+Json = dict[str, Any]
+
+
+class Closed(dict[str, Any]):
+    """A shape that allows no other key. Elsewhere we check only what we read."""
+
+
+# In a shape, `key!` is required, `*` stands for every key, and a list holds the shape of its items.
+QUANTITY = object()
+NAMED = {"name!": str}
+METADATA = {"name": str, "namespace": str, "uid": str, "labels": {"*": str}, "annotations": {"*": str}}
+TAINT = {"key!": str, "value": str, "effect!": str}
+TOLERATION = dict.fromkeys(("key", "operator", "value", "effect"), str)
+EXPRESSIONS = [{"key!": str, "operator!": str, "values": [str]}]
+NODE_SELECTOR = {"nodeSelectorTerms!": [{"matchExpressions": EXPRESSIONS, "matchFields": EXPRESSIONS}]}
+SELECTORS = [Closed({"cel!": Closed({"expression!": str})})]
+CONFIGS = [{"requests": [str], "opaque!": {"driver!": str, "parameters!": {}}}]
+EXACT = {
+    "deviceClassName!": str,
+    "selectors": SELECTORS,
+    "allocationMode": ("ExactCount", "All"),
+    "count": range(1, 2**63),
+    "adminAccess": bool,
+    "tolerations": [TOLERATION],
+    "capacity": Closed({"requests": {"*": QUANTITY}}),
+}
+ALTERNATIVES = {**NAMED, "firstAvailable": [Closed({**NAMED, **EXACT})]}
+REQUEST = Closed({**ALTERNATIVES, "exactly": Closed(EXACT)})
+OLD_REQUEST = Closed({**ALTERNATIVES, **{key.rstrip("!"): shape for key, shape in EXACT.items()}})
+CONSTRAINT = Closed({"requests": [str], "matchAttribute": str, "distinctAttribute": str})
+RESULT = {"driver!": str, "pool!": str, "device!": str, "consumedCapacity": {"*": QUANTITY}}
+CLAIM_STATUS = {"allocation": {"devices": {"results": [RESULT]}, "nodeSelector": NODE_SELECTOR}, "reservedFor": [NAMED]}
+CONTAINER = {"resources": Closed({"limits": {"*": QUANTITY}, "requests": {"*": QUANTITY}, "claims": [NAMED]})}
+POD_SPEC = {
+    "containers!": [CONTAINER],
+    "initContainers": [CONTAINER],
+    "resourceClaims": [Closed({**NAMED, "resourceClaimName": str, "resourceClaimTemplateName": str})],
+    "nodeName": str,
+    "nodeSelector": {"*": str},
+    "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": NODE_SELECTOR}},
+    "tolerations": [TOLERATION],
+    "schedulingGates": [NAMED],
+}
+CONDITIONS = [{"type!": str, "status!": str, "message": str}]
+CONTAINER_STATUSES = [{"state": {"waiting": {"reason": str, "message": str}}}]
+POD_STATUS = {
+    "conditions": CONDITIONS,
+    "containerStatuses": CONTAINER_STATUSES,
+    "initContainerStatuses": CONTAINER_STATUSES,
+    "resourceClaimStatuses": [{**NAMED, "resourceClaimName": str}],
+}
+REPLICATED = {"replicas": int, "parallelism": int, "template!": {"spec!": POD_SPEC}}
+COUNTERS = {"*": {"value!": QUANTITY}}
+POLICY = {"default": QUANTITY, "validValues": [QUANTITY], "validRange": {"min!": QUANTITY, "*": QUANTITY}}
+DEVICE = {
+    "attributes": {"*": {"string": str, "version": str, "int": int, "bool": bool}},
+    "capacity": {"*": {"value!": QUANTITY, "requestPolicy": POLICY}},
+    "consumesCounters": [{"counterSet!": str, "counters!": COUNTERS}],
+    "taints": [TAINT],
+    "nodeName": str,
+    "nodeSelector": NODE_SELECTOR,
+}
+SLICE = {
+    "driver!": str,
+    "pool!": {**NAMED, "generation": int, "resourceSliceCount": int},
+    "nodeName": str,
+    "nodeSelector": NODE_SELECTOR,
+    "devices": [{**NAMED, **DEVICE, "basic": DEVICE}],
+    "sharedCounters": [{**NAMED, "counters!": COUNTERS}],
+}
+CONTROLLERS = ("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "ReplicationController", "Job")
+SHAPES: dict[str, Json] = {
+    "Pod": {"spec!": POD_SPEC, "status": POD_STATUS},
+    **{kind: {"spec!": REPLICATED} for kind in CONTROLLERS},
+    "CronJob": {"spec!": {"jobTemplate!": {"spec!": REPLICATED}}},
+    "ResourceSlice": {"spec!": SLICE},
+    "DeviceClass": {"metadata!": NAMED, "spec!": {"selectors": SELECTORS, "extendedResourceName": str}},
+    "DeviceTaintRule": {"spec!": {"taint!": TAINT, "deviceSelector": {"selectors": SELECTORS}}},
+    "Node": {
+        "metadata!": NAMED,
+        "spec": {"taints": [TAINT]},
+        "status": {"capacity": {"*": QUANTITY}, "allocatable": {"*": QUANTITY}, "conditions": CONDITIONS},
+    },
+    "Event": {"involvedObject": {"uid": str}, "reason": str, "message": str, "lastTimestamp": str, "eventTime": str},
+}
+CLAIM_KINDS = ("ResourceClaim", "ResourceClaimTemplate")
+BUILT_IN_GROUPS = ("", "apps", "batch", "resource.k8s.io")
+VERSIONS = tuple(f"resource.k8s.io/{version}" for version in ("v1", "v1beta2", "v1beta1"))
+WORDS = {str: "text (quote it)", int: "a whole number", bool: "true or false", list: "a list", dict: "a mapping"}
+
+
+def read_objects(content: bytes, source: str, *, places: bool = True) -> list[Json]:
+    documents = read_documents(content, source, places=places)
+    return [found for document in documents for found in _objects(document, source)]
+
+
+def _objects(document: Any, place: str) -> Iterator[Json]:
+    check(document, {"kind!": str, "apiVersion!": str, "metadata": METADATA}, place, "")
+    place, kind = getattr(document, "place", place), document["kind"]
+    if kind.endswith("List") and (kind == "List" or "items" in document):
+        check(document, {"items": [{}]}, place, kind)
+        for item in document.get("items", []):
+            if kind != "List":  # the API server leaves these out of its own lists
+                item.update({"kind": kind.removesuffix("List"), "apiVersion": document["apiVersion"]} | item)
+            yield from _objects(item, place)
+        return
+    document.setdefault("metadata", {})
+    if document["apiVersion"].rpartition("/")[0] not in BUILT_IN_GROUPS and kind not in CLAIM_KINDS:
+        document["kind"] = f"{kind}.{document['apiVersion']}"  # another project's Job is not batch's
+    elif kind in CLAIM_KINDS:
+        _check_claim(document, place)
+    elif kind in SHAPES:
+        check(document, SHAPES[kind], place, kind)
+    elif meant := nearest(kind, [*SHAPES, *CLAIM_KINDS], cutoff=0.9):
+        raise InputError(f"{place}: there is no kind {quoted(kind)}. Did you mean {meant}?")
+    yield document
+
+
+def _check_claim(claim: Json, place: str) -> None:
+    old = claim["apiVersion"].endswith("/v1beta1")
+    devices = {"requests": [OLD_REQUEST if old else REQUEST], "constraints": [CONSTRAINT], "config": CONFIGS}
+    spec: Json = Closed({"devices": Closed(devices)})
+    if template := claim["kind"] == "ResourceClaimTemplate":
+        spec = Closed({"metadata": {}, "spec!": spec})
+    check(claim, {"apiVersion": VERSIONS, "spec!": spec, "status": CLAIM_STATUS}, place, claim["kind"])
+    devices = (claim["spec"]["spec"] if template else claim["spec"]).get("devices", {})
+    for items, choices in (
+        (devices.get("requests", []), ("deviceClassName" if old else "exactly", "firstAvailable")),
+        (devices.get("constraints", []), ("matchAttribute", "distinctAttribute")),
+    ):
+        for item in items:
+            if sum(bool(item.get(choice)) for choice in choices) != 1:
+                raise InputError(f"{getattr(item, 'place', place)}: set either {' or '.join(choices)} here.")
+
+
+def check(value: Any, shape: Any, place: str, path: str) -> None:
+    """Raise InputError unless the value has the shape."""
+    wanted = None
+    if shape is QUANTITY:
+        try:
+            parse_quantity(str(value) if isinstance(value, str | int | float) else "")
+        except InputError:
+            wanted = "a quantity, such as 2 or 40Gi"
+    elif isinstance(shape, tuple):
+        wanted = None if value in shape else " or ".join(shape)
+    elif isinstance(shape, range):
+        wanted = None if type(value) is int and value in shape else f"a whole number from {shape.start}, without quotes"
+    else:
+        kind = dict if isinstance(shape, dict) else list if isinstance(shape, list) else shape
+        if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
+            wanted = WORDS[kind]
+        elif isinstance(value, dict):
+            _check_fields(value, shape, place, path)
+        elif isinstance(value, list):
+            for index, item in enumerate(value):
+                check(item, shape[0], place, f"{path}[{index}]")
+    if wanted:
+        found = WORDS[dict if isinstance(value, dict) else list] if isinstance(value, dict | list) else quoted(value)
+        raise InputError(f"{place}: {path or 'a Kubernetes object'} must be {wanted}, not {found}.")
+
+
+def _check_fields(fields: Json, shape: Json, place: str, path: str) -> None:
+    place, places = (fields.place, fields.places) if isinstance(fields, Fields) else (place, {})
+    for key, value in fields.items():
+        inner = shape.get(key, shape.get(f"{key}!", shape.get("*")))
+        if inner is not None:
+            check(value, inner, places.get(key, place), f"{path}.{key}".lstrip("."))
+        elif isinstance(shape, Closed) and places:  # a dump may come from a newer cluster
+            hint = suggestion(key, [name.rstrip("!") for name in shape])
+            if shape is REQUEST and key in OLD_REQUEST:
+                hint = "After v1beta1 it goes under `exactly:`."
+            raise InputError(f"{places.get(key, place)}: {path} has no field {quoted(key)}. {hint}")
+    for key in shape:
+        if key.endswith("!") and key[:-1] not in fields:
+            raise InputError(f"{place}: {path or 'a Kubernetes object'} needs the field {key[:-1]}. Add it.")

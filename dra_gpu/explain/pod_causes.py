@@ -1,0 +1,85 @@
+"""What a pod's own status and events say."""
+
+import re
+
+from dra_gpu.explain.findings import Cause, some
+from dra_gpu.explain.selector_causes import driver_problems
+from dra_gpu.explain.snapshot import Json, Snapshot
+from dra_gpu.explain.stock import Stock
+from dra_gpu.explain.workloads import Workload
+
+STARTING = ("ContainerCreating", "PodInitializing")
+# Kubelet puts some 300 characters of its own before the driver's words.
+KUBELET_PREFIX = re.compile(r"^.*(?:failed for (?:ResourceClaim|claim) \S+: |desc = )", re.DOTALL)
+BYPASS = Cause(
+    "bypasses-scheduler",
+    "The pod sets nodeName, so the scheduler never allocates or reserves its claims.",
+    "Replace nodeName with a nodeSelector on kubernetes.io/hostname.",
+)
+
+
+def scheduler_message(pod: Json) -> str:
+    conditions = pod.get("status", {}).get("conditions", ())
+    refusals = (c.get("message", "") for c in conditions if c["type"] == "PodScheduled" and c["status"] == "False")
+    return re.split(r" (?:still not schedulable|no new claims to deallocate|preemption:)", next(refusals, ""))[0]
+
+
+def is_bound(workload: Workload) -> bool:
+    return bool(workload.spec.get("nodeName") and workload.pod.get("status", {}).get("phase"))
+
+
+def bypasses_scheduler(workload: Workload) -> bool:
+    return bool(workload.spec.get("nodeName")) and any(not claim.allocation for claim in workload.claims)
+
+
+def _warnings(snapshot: Snapshot, pod: Json) -> list[Json]:
+    """The newest first."""
+    uid = pod["metadata"].get("uid")
+    events = [e for e in snapshot.all("Event") if e.get("involvedObject", {}).get("uid") == uid and "message" in e]
+    events.sort(key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "", reverse=True)
+    return [event for event in events if event.get("type") == "Warning" and event.get("reason") != "FailedScheduling"]
+
+
+def bound_pod(stock: Stock, workload: Workload) -> Cause:
+    status, node = workload.pod["status"], workload.spec["nodeName"]
+    if status["phase"] == "Failed" and re.match("UnexpectedAdmissionError|OutOf.*nvidia", status.get("reason", "")):
+        message = KUBELET_PREFIX.sub("", status.get("message", "")).removesuffix(", which is unexpected")
+        return Cause("admission-failed", f"Kubelet on {node} refused it: {message}", "That is final. Create it again.")
+    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    waits = [wait for container in containers if (wait := container.get("state", {}).get("waiting"))]
+    stuck = next((wait for wait in waits if wait.get("reason") not in STARTING), None)
+    if stuck and "CDI" in stuck.get("message", ""):
+        return Cause(
+            "cdi",
+            f"The container runtime on {node} cannot add the devices: {stuck['message']}",
+            "This passes once the GPU's previous holder has stopped. If it stays, run `dra-gpu doctor` on the node.",
+        )
+    if status["phase"] == "Pending" and bypasses_scheduler(workload):
+        return BYPASS
+    if stuck:
+        summary = f"It has its devices, but waits in {stuck.get('reason')}: {stuck.get('message', 'no message')}"
+        return Cause("not-gpu", summary, "See `kubectl describe pod` and `kubectl logs`.")
+    if status["phase"] == "Pending" and len(waits) == len(containers):
+        return _starting(stock.snapshot, workload.pod, node)
+    results = (r for c in workload.claims if c.allocation for r in c.allocation.get("devices", {}).get("results", ()))
+    devices = [result["device"] for result in results] + [f"{n} {name}" for name, n in workload.limits.items()]
+    held = f", with {some(devices, 8)}" if devices else ""
+    return Cause("running", f"It is {status['phase']} on {node}{held}.")
+
+
+def _starting(snapshot: Snapshot, pod: Json, node: str) -> Cause:
+    warnings = _warnings(snapshot, pod)
+    if event := next((e for e in warnings if e.get("reason") == "FailedPrepareDynamicResources"), None):
+        message = KUBELET_PREFIX.sub("", event["message"])
+        if re.search("is not registered|not found in the list of registered|code = Unavailable", event["message"]):
+            remedy = driver_problems(snapshot, [node]) or "Check the driver's pod there. Kubelet retries by itself."
+            return Cause("no-driver", f"The driver on {node} does not answer kubelet: {message}", remedy)
+        if "opaque.parameters" in message:
+            remedy = "A claim cannot be edited. Correct its manifest, then create the claim and the pod again."
+            return Cause("bad-config", message, remedy)
+        remedy = "Kubelet tries again every minute or so. Deleting the pod lets the scheduler choose again."
+        return Cause("prepare-failed", f"The driver on {node} has not prepared the devices: {message}", remedy)
+    if warnings:
+        summary = f"It is starting on {node}. Last warning, {warnings[0].get('reason')}: {warnings[0]['message']}"
+        return Cause("not-gpu", summary, "See `kubectl describe pod`.")
+    return Cause("unknown", f"It is starting on {node}, and no event reports a fault.", "Look again in a minute.")

@@ -1,0 +1,99 @@
+"""What we could read of a cluster."""
+
+import functools
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+from dra_gpu import DRIVER_NAME
+from dra_gpu.core.errors import InputError
+from dra_gpu.core.quantity import parse_quantity
+from dra_gpu.explain.manifests import check
+
+Json = dict[str, Any]
+Amount = int | Fraction
+
+CLASS_TYPES = {"gpu.nvidia.com": "gpu", "mig.nvidia.com": "mig", "shared.gpu.nvidia.com": "share"}
+REPORT_KEY = f"{DRIVER_NAME}/status"
+REPORT = {
+    "problem": str,
+    "gpus": [
+        {
+            "name!": str,
+            "uuid": str,
+            "product": str,
+            "memorySlices": range(65),
+            "faults": [{"kind!": str, "message!": str}],
+            "held": [{"type!": str, "device": str, "pods": [str], "start": range(64), "size": range(65)}],
+        }
+    ],
+}
+
+
+@dataclass
+class Snapshot:
+    objects: dict[str, list[Json]]  # by kind; a kind that could not be read is absent
+    version: tuple[int, int, int] | None = None
+    gaps: tuple[str, ...] = ()  # for the user: what is missing, and what follows from that
+    # What the API server said to a dry run of a file's claim or template, by its key: the object, or a refusal.
+    dry_runs: Mapping[tuple[str, str, str], Json | str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, objects: Iterable[Json]) -> "Snapshot":
+        by_kind: dict[str, list[Json]] = {"ResourceSlice": []}
+        for found in objects:
+            by_kind.setdefault(found["kind"], []).append(found)
+        missing = {"DeviceClass": "has the chart's classes", "ResourceClaim": "is idle", "Node": "has no node taints"}
+        assumed = [text for kind, text in missing.items() if kind not in by_kind]
+        return cls(by_kind, gaps=(f"Offline: assumed that the cluster {', '.join(assumed)}.",) if assumed else ())
+
+    def all(self, kind: str) -> list[Json]:
+        return self.objects.get(kind, [])
+
+    @functools.cached_property
+    def nodes(self) -> dict[str, Json]:
+        return {name_of(node): node for node in self.all("Node")}
+
+    @functools.cached_property
+    def classes(self) -> dict[str, Json]:
+        """Each class's spec. Where they cannot be read, the chart's are assumed."""
+        if "DeviceClass" in self.objects:
+            return {name_of(found): found.get("spec", {}) for found in self.all("DeviceClass")}
+        test = f"device.driver == '{DRIVER_NAME}' && device.attributes['{DRIVER_NAME}'].type == "
+        return {name: {"selectors": [{"cel": {"expression": f"{test}'{kind}'"}}]} for name, kind in CLASS_TYPES.items()}
+
+    @functools.cached_property
+    def reports(self) -> dict[str, Json]:
+        """What the driver says on each Node, about what slices and claims cannot show."""
+        texts = ((name, node["metadata"].get("annotations", {}).get(REPORT_KEY)) for name, node in self.nodes.items())
+        return {name: _report(text) for name, text in texts if text}
+
+    @functools.cached_property
+    def pods_by_uid(self) -> dict[str, Json]:
+        return {pod["metadata"].get("uid", ""): pod for pod in self.all("Pod")}
+
+
+def _report(text: str) -> Json:
+    try:
+        report: Json = json.loads(text, object_hook=lambda fields: {k: v for k, v in fields.items() if v is not None})
+        check(report, REPORT, "", "")
+    except (ValueError, RecursionError, InputError):
+        return {"problem": f"its annotation {REPORT_KEY} is unreadable. Remove it, and the driver writes it again."}
+    return report
+
+
+def name_of(found: Json) -> str:
+    return str(found["metadata"].get("name") or found["metadata"].get("generateName", ""))
+
+
+def key_of(found: Json, namespace: str = "default") -> tuple[str, str, str]:
+    return found["kind"], found["metadata"].get("namespace") or namespace, name_of(found)
+
+
+@functools.lru_cache(maxsize=4096)
+def amount(quantity: str | float) -> Amount:
+    """Whole numbers stay ints, which add up much faster than fractions."""
+    value = parse_quantity(str(quantity))
+    return int(value) if value.denominator == 1 else value

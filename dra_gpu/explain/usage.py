@@ -1,0 +1,132 @@
+"""Each node's GPUs, with their health and holders."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from dra_gpu import DRIVER_NAME
+from dra_gpu.explain.funnel import is_ours
+from dra_gpu.explain.nodes import taint_text, untolerated
+from dra_gpu.explain.snapshot import Json, Snapshot, amount
+from dra_gpu.explain.stock import HELD_TAINT, Device, Holder, Stock
+
+USUAL_SLICES = 8
+
+
+@dataclass(frozen=True)
+class Part:
+    """Something held, or a partition that exists and is free."""
+
+    device: str
+    type: str  # gpu, mig or share
+    holder: Holder | None
+    profile: str | None = None
+    start: int | None = None  # of a partition, in memory slices
+    size: int | None = None
+    fraction: float | None = None  # of a share
+
+
+@dataclass(frozen=True)
+class GpuUsage:
+    name: str
+    uuid: str | None
+    product: str | None
+    memory_slices: int
+    faults: list[Json]  # each with a kind and a message
+    parts: list[Part]
+
+
+@dataclass(frozen=True)
+class NodeUsage:
+    name: str
+    problems: list[str]
+    gpus: list[GpuUsage]
+
+
+def usage(snapshot: Snapshot, namespace: str | None = None) -> list[NodeUsage]:
+    """With a namespace, only the GPUs that it holds some of."""
+    stock = Stock(snapshot)
+    reports = {node: {gpu["name"]: gpu for gpu in report.get("gpus", ())} for node, report in snapshot.reports.items()}
+    devices: dict[str, dict[str, list[Device]]] = defaultdict(lambda: defaultdict(list))
+    gone = [
+        Device((driver, pool), "", {"name": name}, [pool], holders=holders)
+        for (driver, pool, name), holders in stock.unpublished_holders.items()
+    ]
+    for device in stock.devices + gone:
+        if device.pool[0] == DRIVER_NAME:
+            devices[device.pool[1]][device.gpu].append(device)
+    nodes = []
+    for node in sorted({*devices, *reports}, key=_natural):
+        reported = reports.get(node, {})
+        names = sorted({*devices[node], *reported}, key=_natural)
+        gpus = [_gpu(stock, name, devices[node][name], reported.get(name, {})) for name in names]
+        found = NodeUsage(node, _problems(stock, node), gpus)
+        if namespace:
+            held = [gpu for gpu in gpus if any(p.holder and p.holder.namespace == namespace for p in gpu.parts)]
+            nodes += [replace(found, gpus=held)] if held else []
+        else:
+            nodes.append(found)
+    return nodes
+
+
+def _natural(name: str) -> list[str]:
+    return [word.zfill(20) if word.isdigit() else word for word in re.split(r"([0-9]+)", name)]
+
+
+def _problems(stock: Stock, name: str) -> list[str]:
+    node = stock.snapshot.nodes.get(name, {})
+    ready = (c["status"] == "True" for c in node.get("status", {}).get("conditions", ()) if c["type"] == "Ready")
+    problems = [
+        stock.snapshot.reports.get(name, {}).get("problem"),
+        not all(ready) and "the node is not ready",
+        node.get("spec", {}).get("unschedulable") and "the node is cordoned",
+        (DRIVER_NAME, name) in stock.incomplete and "only some of its slices are published",
+    ]
+    return [problem for problem in problems if problem]
+
+
+def _gpu(stock: Stock, name: str, devices: list[Device], report: Json) -> GpuUsage:
+    def first(*attributes: str) -> str | None:
+        return next((str(value) for key in attributes for device in devices if (value := device.value(key))), None)
+
+    slices = report.get("memorySlices") or USUAL_SLICES
+    parts = [_part(device, holder, devices, slices) for device in devices for holder in device.holders]
+    parts += [_part(device, None, devices, slices) for device in devices if _is_free_partition(device)]
+    for held in report.get("held", ()):
+        named = re.search(r"mig-([0-9]\S*?gb[\w.+-]*)", held.get("device", ""))
+        where = (held.get("start"), held.get("size"))
+        parts.append(
+            Part(held.get("device", name), held["type"], stock.legacy_holder(held), named and named[1], *where)
+        )
+    parts.sort(key=lambda part: part.start or 0)
+    uuid, product = report.get("uuid") or first("parentUUID", "uuid"), report.get("product") or first("productName")
+    return GpuUsage(name, uuid, product, slices, _faults(devices, report), parts)
+
+
+def _is_free_partition(device: Device) -> bool:
+    """One that the driver would make on demand has no UUID yet."""
+    return "-mig-" in device.name and bool(device.value("uuid")) and not (device.users or device.taints)
+
+
+def _faults(devices: list[Device], report: Json) -> list[Json]:
+    faults = {fault["kind"]: fault["message"] for fault in report.get("faults", ())}
+    for taint in untolerated((taint for device in devices for taint in device.taints), []):
+        if taint["key"] != HELD_TAINT:
+            kind = taint["key"].partition("/")[2] if is_ours(taint) else "tainted"
+            faults.setdefault(kind, f"it has the taint {taint_text(taint)}")
+    return [{"kind": kind, "message": message} for kind, message in faults.items()]
+
+
+def _part(device: Device, holder: Holder | None, siblings: list[Device], slices: int) -> Part:
+    memory = amount(device.value("memory", "capacity") or 0)
+    if place := re.search(r"-mig-.*?-[0-9]+-([0-9]{1,2})(?:-[0-9]+)?$", device.name):
+        # A static partition lists its slices. Among on-demand ones, the largest is the whole GPU.
+        listed = sum(key.startswith("memorySlice") for key in device.entry.get("capacity", ()))
+        whole = max(amount(sibling.value("memory", "capacity") or 0) for sibling in siblings)
+        size = listed or (max(1, round(slices * memory / whole)) if whole else 1)
+        return Part(device.name, "mig", holder, device.value("profile"), int(place[1]), size)
+    if "-share-" in device.name:
+        total = re.search(r"-of-([1-9][0-9]*)$", device.name)
+        taken = amount(holder.consumed.get("memory", 0)) if holder else 0
+        return Part(device.name, "share", holder, fraction=1 / int(total[1]) if total else float(taken / (memory or 1)))
+    return Part(device.name, "gpu", holder)

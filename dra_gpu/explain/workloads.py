@@ -1,0 +1,163 @@
+"""What a pod, a controller's pod or a lone claim asks for, whichever API version it is written in."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dra_gpu.explain.manifests import CLAIM_KINDS, CONTROLLERS
+from dra_gpu.explain.snapshot import Json, Snapshot, amount, key_of
+
+Key = tuple[str, str, str]  # kind, namespace and name
+CLASS_RESOURCE = "deviceclass.resource.kubernetes.io/"
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    name: str  # `request`, or `request/alternative`
+    device_class: str
+    count: int | None = 1  # None: all that the node has
+    selectors: tuple[str, ...] = ()
+    capacity: Mapping[str, str] = field(default_factory=dict)
+    tolerations: list[Json] = field(default_factory=list)
+    admin: bool = False
+
+
+@dataclass(frozen=True)
+class Constraint:
+    attribute: str
+    distinct: bool
+    requests: tuple[str, ...]
+
+    def binds(self, request: Request) -> bool:
+        return not self.requests or request.name in self.requests or request.name.partition("/")[0] in self.requests
+
+    def __str__(self) -> str:
+        return f"{'distinctAttribute' if self.distinct else 'matchAttribute'} {self.attribute}"
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    key: Key
+    requests: tuple[tuple[Request, ...], ...]  # each with its alternatives, the preferred first
+    constraints: tuple[Constraint, ...] = ()
+    source: Json = field(default_factory=dict)
+
+    @property
+    def allocation(self) -> Json | None:
+        allocation: Json | None = self.source.get("status", {}).get("allocation")
+        return allocation
+
+
+@dataclass(frozen=True)
+class Workload:
+    key: Key
+    pod: Json  # a lone claim has an empty one
+    claims: tuple[Claim, ...] = ()
+    missing: tuple[Key, ...] = ()  # claims and templates that it names and that do not exist
+    limits: Mapping[str, int] = field(default_factory=dict)  # such as nvidia.com/gpu
+    replicas: int = 1
+
+    @property
+    def spec(self) -> Json:
+        spec: Json = self.pod.get("spec", {})
+        return spec
+
+
+def devices_of(source: Json) -> Json:
+    """The `devices` of a claim or a template."""
+    spec = source.get("spec", {})
+    devices: Json = spec.get("spec", spec).get("devices", {})
+    return devices
+
+
+def read_claim(key: Key, source: Json) -> Claim:
+    devices = devices_of(source)
+    requests = tuple(
+        tuple(_request(f"{request['name']}/{choice['name']}", choice) for choice in request.get("firstAvailable", ()))
+        or (_request(request["name"], request.get("exactly", request)),)
+        for request in devices.get("requests", ())
+    )
+    constraints = tuple(
+        Constraint(attribute, "distinctAttribute" in fields, tuple(fields.get("requests", ())))
+        for fields in devices.get("constraints", ())
+        if (attribute := fields.get("matchAttribute") or fields.get("distinctAttribute"))
+    )
+    return Claim(key, requests, constraints, source)
+
+
+def _request(name: str, fields: Json) -> Request:
+    return Request(
+        name,
+        fields.get("deviceClassName", ""),
+        None if fields.get("allocationMode") == "All" else fields.get("count", 1),
+        tuple(selector["cel"]["expression"] for selector in fields.get("selectors", ())),
+        fields.get("capacity", {}).get("requests", {}),
+        fields.get("tolerations", []),
+        fields.get("adminAccess", False),
+    )
+
+
+def pod_of(source: Json) -> tuple[Json, int] | None:
+    """The pod that an object is or makes, and how many of them run at once."""
+    if source["kind"] == "Pod":
+        return source, 1
+    if source["kind"] not in (*CONTROLLERS, "CronJob"):
+        return None
+    spec = source["spec"]["jobTemplate"]["spec"] if source["kind"] == "CronJob" else source["spec"]
+    return spec["template"], spec.get("replicas", spec.get("parallelism", 1))
+
+
+def limits_of(pod_spec: Json) -> dict[str, int]:
+    """GPU resources, added up as the scheduler does: an init container's are reused, a sidecar's are not."""
+    running: Counter[str] = Counter()
+    peak: Counter[str] = Counter()
+    for container in pod_spec.get("initContainers", ()):
+        peak |= running + _container_limits(container)
+        if container.get("restartPolicy") == "Always":
+            running += _container_limits(container)
+    for container in pod_spec.get("containers", ()):
+        running += _container_limits(container)
+    return dict(running | peak)
+
+
+def _container_limits(container: Json) -> Counter[str]:
+    resources = container.get("resources", {})
+    asked = resources.get("requests", {}) | resources.get("limits", {})
+    ours = (name for name in asked if "nvidia" in name.lower() or name.startswith(CLASS_RESOURCE))
+    return Counter({name: math.ceil(amount(asked[name])) for name in ours})
+
+
+def wants_devices(pod: Json) -> bool:
+    return bool(pod["spec"].get("resourceClaims") or limits_of(pod["spec"]))
+
+
+def find_workloads(subjects: Sequence[Json], snapshot: Snapshot, namespace: str) -> list[Workload]:
+    """One for each pod or controller among the subjects, and for each claim or template that none of them uses."""
+    stored = {key_of(found): found for kind in CLAIM_KINDS for found in snapshot.all(kind)}
+    given = {key_of(found, namespace): found for found in subjects if found["kind"] in CLAIM_KINDS}
+    # A claim's spec never changes, so applying the file would leave an allocated one as it is.
+    sources = stored | {key: found for key, found in given.items() if not stored.get(key, {}).get("status")}
+    workloads, used = [], set()
+    for subject in subjects:
+        if made := pod_of(subject):
+            key, (pod, replicas) = key_of(subject, namespace), made
+            wanted = _claim_keys(pod, key[1], sources)
+            used.update(wanted)
+            claims = tuple(read_claim(found, sources[found]) for found in wanted if found in sources)
+            missing = tuple(found for found in wanted if found not in sources)
+            workloads.append(Workload(key, pod, claims, missing, limits_of(pod["spec"]), replicas))
+    return workloads + [Workload(key, {}, (read_claim(key, sources[key]),)) for key in given if key not in used]
+
+
+def _claim_keys(pod: Json, namespace: str, sources: Mapping[Key, Json]) -> list[Key]:
+    statuses = pod.get("status", {}).get("resourceClaimStatuses", ())
+    generated = {status["name"]: status.get("resourceClaimName") for status in statuses}
+    keys = []
+    for use in pod["spec"].get("resourceClaims", ()):
+        key = ("ResourceClaim", namespace, use.get("resourceClaimName") or generated.get(use["name"]) or "")
+        if key not in sources and "resourceClaimTemplateName" in use:
+            keys.append(("ResourceClaimTemplate", namespace, use["resourceClaimTemplateName"]))
+        elif key not in keys:
+            keys.append(key)
+    return keys
