@@ -105,6 +105,15 @@ def test_off_is_a_mode_even_after_helm_made_it_false(word):
     assert config(f"legacy: {{mode: {word}}}").legacy_mode == "off"
 
 
+def test_json_escapes_beyond_the_basic_plane_are_one_character():
+    assert config(json.dumps({"gpus": [{"select": "\U0001f600"}]})).rules == (Rule("\U0001f600"),)
+
+
+def test_nvidias_default_hook_path_does_not_make_the_toolkit_a_requirement():
+    assert config("flags: {plugin: {nvidiaCTKPath: /usr/bin/nvidia-ctk}}") == Config()
+    assert config("flags: {plugin: {nvidiaCTKPath: /opt/nvidia-ctk}}").hooks == "/opt/nvidia-ctk"
+
+
 def test_anchors_and_merges_work():
     rules = config("gpus:\n- &base {select: 'true', shares: 2}\n- {shares: 3, <<: *base}").rules
     assert rules == (Rule("true", shares=2), Rule("true", shares=3))
@@ -209,7 +218,7 @@ def test_each_setting_without_effect_gets_one_warning(unused):
         ("gpus: [{apis: [legacy], mig: dynamic}]", "gpus[0].mig: has no effect"),
         ("sharing: {mps: {renameByDefault: true}}", "it lists no resources"),
         ("legacy: {mode: off}\nresources: {gpus: [{pattern: x, name: y}]}", "legacy.mode is off"),
-        ("flags: {plugin: {nvidiaCTKPath: /usr/bin/nvidia-ctk}}", "nvidia-ctk is not used"),
+        ("hooks: none\nflags: {plugin: {nvidiaCTKPath: /opt/nvidia-ctk}}", "hooks overrides it"),
     ],
 )
 def test_a_setting_that_another_cancels_warns(text, warning):

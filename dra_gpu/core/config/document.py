@@ -128,7 +128,9 @@ class _Builder:
         before = self._count
         self._spend(1, line)
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(None if event.style is None and event.value in NULLS else event.value, line)
+            # JSON escapes a character beyond U+FFFF as two halves, which PyYAML leaves apart.
+            text = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            node = Node(None if event.style is None and text in NULLS else text, line)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node(list(self._children(depth)), line)
         else:

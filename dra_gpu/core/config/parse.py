@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import PurePosixPath
 from typing import get_args, get_type_hints
 
 from dra_gpu.core.config.document import read_document
@@ -84,10 +83,8 @@ def _hooks(settings: Settings) -> str:
 
 def _hook_path(value: Value) -> str | None:
     path = value.absolute_path()
-    if path and PurePosixPath(path).name == "nvidia-ctk":
-        value.warn("has no effect: nvidia-ctk is not used. To choose a hook, give the path of nvidia-cdi-hook.")
-        return None
-    return path
+    # Many files repeat NVIDIA's default. `auto` looks there too, and keeps working once the toolkit is removed.
+    return None if path == "/usr/bin/nvidia-ctk" else path
 
 
 def _health(settings: Settings) -> HealthRules:
