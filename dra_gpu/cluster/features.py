@@ -1,11 +1,11 @@
 """Ask the cluster which API version it serves and which fields of a slice it keeps."""
 
-import re
 from typing import Literal
 
 from dra_gpu import DRIVER_NAME
 from dra_gpu.cluster.client import ApiError, Client, Json
 from dra_gpu.core.errors import TemporaryError
+from dra_gpu.core.runtimes import parse_version
 from dra_gpu.core.view import Features
 
 ApiVersion = Literal["v1", "v1beta2", "v1beta1"]
@@ -31,12 +31,7 @@ def api_version(client: Client) -> ApiVersion:
 
 
 def server_version(client: Client) -> tuple[int, int, int]:
-    return parse_version(client.get("/version")["gitVersion"])
-
-
-def parse_version(text: str) -> tuple[int, int, int]:
-    found = re.search(r"(\d+)\.(\d+)\.(\d+)", text)
-    return (int(found[1]), int(found[2]), int(found[3])) if found else (0, 0, 0)
+    return parse_version(client.get("/version")["gitVersion"]) or (0, 0, 0)
 
 
 def probe(client: Client, node_name: str) -> Features:

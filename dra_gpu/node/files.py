@@ -1,8 +1,13 @@
 """Files that are never seen half written."""
 
+import contextlib
+import errno
 import os
 import threading
+import time
 from pathlib import Path
+
+from dra_gpu.core.errors import TemporaryError
 
 TEMPORARY_SUFFIX = ".tmp"
 
@@ -30,3 +35,29 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+Signature = tuple[int, int, int]
+
+
+def signature(path: Path | os.DirEntry[str]) -> Signature | None:
+    """Changes whenever the file does. None: there is no such file."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_ino, status.st_ctime_ns, status.st_size
+
+
+def remove_leftovers(folder: Path, prefix: str = "") -> None:
+    """Remove the temporary files of writers that were killed. A live writer's file is younger than a minute."""
+    for path in folder.glob(f".{prefix}*{TEMPORARY_SUFFIX}"):
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - path.stat().st_mtime > 60:
+                path.unlink()
+
+
+def disk_error(action: str, path: Path, error: OSError) -> TemporaryError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    remedy = "Free some space on that disk" if full else "Check that the folder is mounted and writable"
+    return TemporaryError(f"cannot {action} {path}: {error.strerror}. {remedy}; the driver tries again by itself.")

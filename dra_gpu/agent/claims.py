@@ -1,0 +1,204 @@
+"""Claims: reserved when their pod is bound here, prepared and unprepared when kubelet asks."""
+
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+import structlog
+
+from dra_gpu.agent.parts import Parts
+from dra_gpu.agent.picture import NotReady
+from dra_gpu.agent.reports import report_double_holding
+from dra_gpu.broker import Conflict, Rebuilding
+from dra_gpu.cluster.client import Json
+from dra_gpu.cluster.pods import read_claim
+from dra_gpu.core.claims import (
+    Allocation,
+    ClaimRef,
+    PreparedDevice,
+    allocation_of,
+    checked_allocation,
+    describe_holders,
+    holding_for,
+    holding_in_use,
+    prepared_devices,
+)
+from dra_gpu.core.errors import DraGpuError, InputError, TemporaryError
+from dra_gpu.core.holdings import Holding
+from dra_gpu.core.pods import Pod
+from dra_gpu.core.records import checked_id
+
+log = structlog.get_logger()
+
+# Kubelet takes a minute or more to retry, so a prepare first waits this long for its GPU.
+WAIT_SECONDS = 30.0
+# How often a bound pod's claim is read again while it is missing or not allocated.
+UNALLOCATED_RETRY_SECONDS = 10.0
+
+
+def read_claim_of(parts: Parts, namespace: str, name: str) -> Json | None:
+    if parts.observer.features is None:
+        raise NotReady
+    return read_claim(parts.client, parts.observer.features.api_version, namespace, name)
+
+
+class Claims:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        # By pod UID and claim name. An allocation cannot change while a pod that reserves it is bound.
+        self._allocations: dict[tuple[str, str], Allocation] = {}
+        self._read_at: dict[tuple[str, str], float] = {}
+        self._settled: set[tuple[str, str]] = set()
+        self._refused_pods: set[str] = set()  # kubelet will not ask for these again for a minute
+
+    def prepare(self, claim: ClaimRef, deadline: float) -> Sequence[PreparedDevice]:
+        parts, give_up = self._parts, min(deadline, time.monotonic() + WAIT_SECONDS)
+        with _bound(claim), parts.metrics.request("prepare"):
+            checked_id(claim.uid)
+            allocation = next((a for a in list(self._allocations.values()) if a.claim == claim and a.owner), None)
+            while True:
+                seen = parts.changes.count
+                try:
+                    allocation = allocation or checked_allocation(
+                        claim, read_claim_of(parts, claim.namespace, claim.name), parts.settings.node_name
+                    )
+                    holding = self._reserve(allocation)
+                    self._require_usable(holding)
+                    devices = prepared_devices(parts.broker.activate(holding))
+                except (Conflict, Rebuilding, NotReady) as error:
+                    if time.monotonic() < give_up and not parts.stopping.is_set():
+                        parts.changes.wait(seen, min(0.5, give_up - time.monotonic()))
+                        continue
+                    self._refused_pods.update(allocation.pods if allocation else ())
+                    if isinstance(error, Conflict):
+                        raise TemporaryError(_waiting_message(error, claim)) from error
+                    raise
+                log.info("prepared", devices=[device.name for device in devices])
+                return devices
+
+    def unprepare(self, claim: ClaimRef) -> None:
+        """Succeeds once no container can start with the claim. What cannot be freed yet stays held, and is swept."""
+        parts = self._parts
+        with _bound(claim), parts.metrics.request("unprepare"):
+            holding = parts.ledger.get(checked_id(claim.uid))
+            if holding is None:
+                if parts.specs.is_foreign(unknown := Holding(claim.uid, "dra", "releasing", ())):
+                    parts.specs.remove(unknown)
+                return
+            log.info("unprepared", freed=parts.broker.release(holding, parts.witness.may_be_running))
+
+    def reserve_for_bound_pods(self) -> float | None:
+        """Tell the other API early: prepare can come minutes after the scheduler's choice."""
+        parts = self._parts
+        if parts.pods.by_uid is None or parts.observer.look() is None or not parts.ledger.is_complete():
+            return None
+        pods = [pod for pod in parts.pods.by_uid.values() if not pod.finished]
+        current = {(pod.uid, name) for pod in pods for name in pod.claims}
+        self._allocations = {key: value for key, value in self._allocations.items() if key in current}
+        self._read_at = {key: value for key, value in self._read_at.items() if key in current}
+        self._settled &= current
+        self._refused_pods &= {pod.uid for pod in pods}
+        for pod in pods:
+            for name in pod.claims:
+                # Once only: a pod still looks alive for a moment after its claim is unprepared.
+                if not pod.deleting and (pod.uid, name) not in self._settled and self._settle(pod, name):
+                    self._settled.add((pod.uid, name))
+        return None if current == self._settled else UNALLOCATED_RETRY_SECONDS
+
+    def adopt_running(self, pods: Sequence[Pod]) -> None:
+        """For a rebuild: record the claims of every pod that kubelet has prepared."""
+        for pod in pods:
+            for name in pod.claims if self._is_prepared(pod) else ():
+                claim = read_claim_of(self._parts, pod.namespace, name)
+                if claim and (allocation := allocation_of(claim, self._parts.settings.node_name)):
+                    self._adopt(allocation)
+        self._settled = set()
+
+    def _settle(self, pod: Pod, name: str) -> bool:
+        parts = self._parts
+        if (allocation := self._allocation(pod, name)) is None:
+            return False
+        if not allocation.results:
+            return True
+        with _bound(allocation.claim):
+            try:
+                if pod.started and parts.ledger.get(allocation.claim.uid) is None:
+                    if self._is_prepared(pod):
+                        self._adopt(allocation)
+                    return True
+                self._reserve(allocation)
+                if pod.uid in self._refused_pods and parts.settings.retry_pods:
+                    parts.pods.ask_for_retry(pod)
+                self._refused_pods.discard(pod.uid)
+            except Conflict as conflict:
+                parts.events.on_pod(pod, "GPUInUse", _waiting_message(conflict, allocation.claim))
+                return False
+            except InputError:
+                pass  # prepare will say the same, where the user sees it
+            except DraGpuError as error:
+                log.debug("cannot reserve yet", error=str(error))
+                return False
+        return True
+
+    def _allocation(self, pod: Pod, name: str) -> Allocation | None:
+        key, now = (pod.uid, name), time.monotonic()
+        if key not in self._allocations and now >= self._read_at.get(key, 0):
+            claim = read_claim_of(self._parts, pod.namespace, name)
+            allocation = allocation_of(claim, self._parts.settings.node_name) if claim else None
+            if allocation is None:
+                self._read_at[key] = now + UNALLOCATED_RETRY_SECONDS
+            else:
+                # A claim reserved for a group of pods does not list them.
+                owner = allocation.owner if allocation.owner == pod.uid and allocation.results else None
+                self._allocations[key] = replace(allocation, pods=tuple({*allocation.pods, pod.uid}), owner=owner)
+        return self._allocations.get(key)
+
+    def _reserve(self, allocation: Allocation) -> Holding:
+        parts = self._parts
+        if (holding := parts.ledger.get(allocation.claim.uid)) is None:
+            picture = parts.observer.require()
+            if picture.hardware.problem:
+                raise TemporaryError(picture.hardware.problem)
+            holding = parts.broker.reserve(holding_for(allocation, picture.view, picture.catalog, time.time()))
+        if not allocation.is_recorded_by(holding):
+            raise Conflict((holding,))  # an earlier allocation of this claim, which is swept once its pods are gone
+        if not set(allocation.pods) <= set(holding.pods):
+            gone = {uid for uid in holding.pods if uid not in allocation.pods and parts.witness.is_gone(uid)}
+            parts.broker.set_pods(holding, lambda pods: (set(pods) - gone) | set(allocation.pods))
+        return holding
+
+    def _require_usable(self, holding: Holding) -> None:
+        picture = self._parts.observer.require()
+        if picture.runtime.no_cdi:
+            raise TemporaryError(picture.runtime.no_cdi)
+        for grant in holding.grants:
+            for fault in picture.hardware.faults:
+                if fault.failed and not grant.admin and grant.portion.is_hit_by(fault):
+                    raise TemporaryError(
+                        f"{grant.device} is out of service: {fault.message} Delete the pod to get another device."
+                    )
+
+    def _is_prepared(self, pod: Pod) -> bool:
+        has_sandbox = not pod.finished and self._parts.witness.has_sandbox(pod.uid)
+        return pod.started if has_sandbox is None else has_sandbox
+
+    def _adopt(self, allocation: Allocation) -> None:
+        parts = self._parts
+        picture = parts.observer.require()
+        found = holding_in_use(allocation, picture.view, picture.features, time.time())
+        if found.grants and parts.ledger.get(found.id) is None:
+            found = replace(found, injection="foreign" if parts.specs.is_foreign(found) else "cdi")
+            report_double_holding(parts.events, found, parts.broker.adopt(found))
+
+
+def _bound(claim: ClaimRef) -> AbstractContextManager[None]:
+    return structlog.contextvars.bound_contextvars(claim=f"{claim.namespace}/{claim.name}", claim_uid=claim.uid)
+
+
+def _waiting_message(conflict: Conflict, claim: ClaimRef) -> str:
+    holders = describe_holders(conflict.holders, claim.namespace)
+    return (
+        f"the GPU allocated to claim {claim.name} is still held by {holders}. "
+        "The pod starts once it is free; deleting the pod reschedules it."
+    )

@@ -1,0 +1,239 @@
+"""Wiring, threads and shutdown."""
+
+import os
+import threading
+import time
+from functools import partial
+
+import structlog
+
+from dra_gpu.agent.claims import Claims
+from dra_gpu.agent.health import Health
+from dra_gpu.agent.instance import Instance
+from dra_gpu.agent.legacy_pods import LegacyPods
+from dra_gpu.agent.loops import Changes, Loop, stop_loops
+from dra_gpu.agent.metrics import Metrics, NodeCollector
+from dra_gpu.agent.parts import Parts
+from dra_gpu.agent.picture import Observer
+from dra_gpu.agent.publisher import Publisher
+from dra_gpu.agent.recovery import Recovery
+from dra_gpu.agent.reports import Notices, report
+from dra_gpu.agent.serving import Serving
+from dra_gpu.agent.settings import Settings
+from dra_gpu.agent.shim import Shim
+from dra_gpu.agent.surroundings import Surroundings
+from dra_gpu.agent.upkeep import Upkeep
+from dra_gpu.agent.witness import Witness
+from dra_gpu.broker import Broker
+from dra_gpu.cluster.client import Client
+from dra_gpu.cluster.events import Events
+from dra_gpu.cluster.node import OwnNode
+from dra_gpu.cluster.pods import OwnPods
+from dra_gpu.core.errors import InputError
+from dra_gpu.kubelet.checkpoint import CheckpointReader
+from dra_gpu.kubelet.dra import DraPlugin
+from dra_gpu.kubelet.runtime import Runtime
+from dra_gpu.node.config_source import ConfigSource
+from dra_gpu.node.fitter import Fitter
+from dra_gpu.node.hardware import Hardware
+from dra_gpu.node.injection import Injector
+from dra_gpu.node.ledger import Ledger
+from dra_gpu.node.locks import Locks
+from dra_gpu.node.machine import Machine
+from dra_gpu.node.mps import MpsControl
+from dra_gpu.node.names import Names
+from dra_gpu.node.specs import Specs
+
+log = structlog.get_logger()
+
+# Loops that watch files look this often. The others hear of every change, and only check now and then.
+TICK, RESYNC = 1.0, 60.0
+# The shim waits this long for old answers' specs, so that one stuck GPU cannot keep the others from older pods.
+SPECS_WAIT_SECONDS = 3.0
+
+
+def assemble(settings: Settings, machine: Machine, hardware: Hardware, changes: Changes, runtime: Runtime) -> Parts:
+    client = Client.connect(settings.kubeconfig)
+    events, locks = Events(client, settings.node_name), Locks(settings.state_folder / "locks")
+    specs = Specs(settings.cdi_root)
+    ledger = Ledger(
+        settings.state_folder / "ledger",
+        vouched_ids=lambda: [holding.id for holding in specs.recorded()],
+        on_damage=partial(report, events, "LedgerDamaged"),
+    )
+    observer = Observer(machine, hardware, ledger, Names(settings.state_folder, locks, ledger.read))
+    fitter = Fitter(machine, hardware, MpsControl(settings.state_folder / "mps"), Injector(machine, hooks="none"))
+    pods = OwnPods(client, settings.node_name, changes.announce)
+    kubelet_folder = machine.host_root / settings.plugins_folder.parent.relative_to("/")
+    return Parts(
+        settings=settings,
+        changes=changes,
+        stopping=threading.Event(),
+        metrics=Metrics(),
+        observer=observer,
+        machine=machine,
+        hardware=hardware,
+        locks=locks,
+        ledger=ledger,
+        specs=specs,
+        fitter=fitter,
+        broker=Broker(ledger, locks, specs, fitter, lambda: observer.runtime.knows_gids, changes.announce),
+        checkpoint=CheckpointReader(settings.device_plugin_folder),
+        witness=Witness(pods, runtime, hardware, kubelet_folder / "pods"),
+        client=client,
+        node=OwnNode(client, settings.node_name, changes.announce),
+        pods=pods,
+        events=events,
+    )
+
+
+class Daemon:
+    """During an upgrade two of these serve claims. One at a time, the leader, runs everything that writes unasked."""
+
+    def __init__(self, settings: Settings, machine: Machine, hardware: Hardware, changes: Changes) -> None:
+        source = ConfigSource(settings.config, os.environ)
+        if settings.config is None or not settings.config.is_dir():
+            source.load({})  # a bad file stops us before the cluster is even asked
+        runtime = Runtime(machine.host_root, settings.runtime_socket)
+        self.parts = parts = assemble(settings, machine, hardware, changes, runtime)
+        self._fatal: InputError | None = None
+        self._leader_lock: int | None = None
+        self._leading_since = 0.0
+        self._watching = False
+        self._notices = Notices(parts.events)
+
+        instance, claims, legacy_pods = Instance(settings, parts.locks), Claims(parts), LegacyPods(parts)
+        plugin = DraPlugin(claims, settings.node_name, changes.announce)
+        surroundings, health = Surroundings(parts, instance, source, runtime, self._fail), Health(parts, plugin)
+        recovery = Recovery(parts, claims, legacy_pods)
+        self._serving, self._upkeep = Serving(parts, instance, plugin), Upkeep(parts)
+        self._publisher = publisher = Publisher(parts, lambda: self._serving.other_driver is None)
+        self._shim = Shim(parts, instance, self._specs_are_in_place)
+
+        def serve() -> None:
+            self._serving.step()
+            surroundings.step()
+
+        def track_claims() -> float | None:
+            if self._serving.other_driver is None:
+                recovery.step()
+            return claims.reserve_for_bound_pods()
+
+        loop = partial(Loop, changes=changes, interval=RESYNC)
+        self._loops = [
+            loop("node", serve, interval=TICK),
+            loop("runtime", surroundings.ask_runtime, interval=TICK),
+            loop("features", self._watch_cluster),
+            loop("health", health.tell_kubelet),
+        ]
+        self._leader_loops = [
+            loop("claims", track_claims),
+            loop("legacy pods", legacy_pods.step, interval=TICK),
+            loop("upkeep", self._upkeep.step, interval=TICK),
+            loop("slices", publisher.publish_slices),
+            loop("shim", self._serve_shim, interval=TICK),
+            loop("allocatable", self._shim.tell_scheduler),
+            loop("labels", lambda: publisher.describe_node(next(iter(self._node_problems()), None))),
+            loop("reports", lambda: self._report_problems() or health.tell_people()),
+        ]
+        parts.metrics.registry.register(
+            NodeCollector(settings.node_name, parts.observer.look, lambda: not self.readiness())
+        )
+
+    def run(self, stop: threading.Event) -> None:
+        parts, self._stop = self.parts, stop
+        parts.node.mirror.start()
+        for loop in self._loops:
+            loop.start()
+        threading.Thread(target=self._lead_when_free, name="leader", daemon=True).start()
+        stop.wait()
+        log.info("stopping")
+        parts.stopping.set()
+        stop_loops([*self._leader_loops, *self._loops], parts.changes, seconds=3)
+        self._upkeep.jobs.stop()
+        self._shim.stop()  # before the successor registers: kubelet closes the newest stream when an older one ends
+        if self._leader_lock is not None:
+            os.close(self._leader_lock)
+        self._serving.stop()
+        if self._fatal:
+            raise self._fatal
+
+    def liveness(self) -> list[str]:
+        """Only what a restart would cure."""
+        return [f"the {loop.name} loop is stuck." for loop in self._loops + self._leader_loops if loop.is_stuck()]
+
+    def readiness(self) -> list[str]:
+        parts, hardware = self.parts, self.parts.hardware.state()
+        if hardware is None:
+            return ["the driver is still looking for GPUs."]
+        if not hardware.nvidia_present:
+            return []  # an ordinary node must not hold up a rollout
+        vital = [
+            loop for loop in self._loops + self._leader_loops if loop.name in ("node", "features", "slices", "claims")
+        ]
+        found = [
+            *self._node_problems(),
+            parts.node.problem(),
+            parts.pods.mirror.problem,
+            self._serving.problem(),
+            *(loop.problem for loop in vital),
+        ]
+        problems = list(dict.fromkeys(filter(None, found)))
+        begun = parts.observer.config and parts.observer.features
+        if not problems and not (begun and (self._leader_lock is None or self._publisher.has_published)):
+            return ["the driver has not published the node's GPUs yet."]
+        return problems
+
+    def _node_problems(self) -> list[str]:
+        """Why this node as a whole offers no GPU."""
+        observer, hardware = self.parts.observer, self.parts.hardware.state()
+        found = [
+            hardware and hardware.problem,
+            self._serving.other_driver,
+            *observer.closures.values(),
+            observer.runtime.no_cdi,
+        ]
+        return [problem for problem in found if isinstance(problem, str)]
+
+    def _report_problems(self) -> None:
+        hardware = self.parts.hardware.state()
+        if hardware and hardware.nvidia_present:
+            missing_node = self.parts.node.problem() if self.parts.node.mirror.objects == {} else None
+            self._notices.update(dict.fromkeys(filter(None, [*self._node_problems(), missing_node]), "NoGPUsOffered"))
+
+    def _watch_cluster(self) -> None:
+        """A node without GPUs asks the API server for nothing but its own Node."""
+        hardware = self.parts.hardware.state()
+        if hardware is not None and not hardware.nvidia_present and not self._watching:
+            return
+        self._publisher.learn_features()
+        if hardware is not None and not self._watching:
+            self._watching = True
+            self.parts.pods.mirror.start()
+            self._publisher.slices.mirror.start()
+
+    def _serve_shim(self) -> float | None:
+        if self._serving.other_driver:
+            self._shim.stop()
+            return None
+        return self._shim.serve()
+
+    def _specs_are_in_place(self) -> bool:
+        patient = time.monotonic() - self._leading_since < SPECS_WAIT_SECONDS
+        return self._upkeep.has_run and not (patient and self._upkeep.jobs.is_busy_with("repair"))
+
+    def _lead_when_free(self) -> None:
+        parts = self.parts
+        while self._leader_lock is None:
+            try:
+                self._leader_lock = parts.locks.take("leader")
+            except OSError:  # readiness already says what is wrong with the folder
+                time.sleep(TICK)
+        if not parts.stopping.is_set():
+            self._leading_since = time.monotonic()
+            for loop in self._leader_loops:
+                loop.start()
+
+    def _fail(self, error: InputError) -> None:
+        self._fatal = error
+        self._stop.set()

@@ -1,0 +1,87 @@
+"""This process among the others that may serve the node: our own during an upgrade, and NVIDIA's."""
+
+import hashlib
+import os
+import secrets
+from pathlib import Path
+
+from dra_gpu import DRIVER_NAME
+from dra_gpu.agent.settings import Settings
+from dra_gpu.kubelet.device_plugin import SOCKET_PREFIX
+from dra_gpu.kubelet.rpc import is_listening, remove_if_dead
+from dra_gpu.node.locks import Locks
+
+REGISTRATION_SUFFIX = "-reg.sock"
+
+
+class Instance:
+    """An instance holds a lock named after its sockets, which is how a live socket is known to be ours."""
+
+    def __init__(self, settings: Settings, locks: Locks) -> None:
+        self._settings, self._locks = settings, locks
+        self.tag = "-" + hashlib.sha256(settings.pod_uid.encode()).hexdigest()[:12] if settings.pod_uid else ""
+        self._descriptor: int | None = None
+
+    def take_name(self) -> None:
+        """The usual socket names if nobody uses them; otherwise names of our own."""
+        while self._descriptor is None:
+            if not is_listening(self.registration_socket):
+                self._descriptor = self._locks.try_take(_lock_name(self.tag))
+            if self._descriptor is None:
+                self.tag = "-" + secrets.token_hex(6)
+
+    def give_up_name(self) -> None:
+        if self._descriptor is not None:
+            if self.tag:
+                self._locks.forget(_lock_name(self.tag))
+            os.close(self._descriptor)
+        self._descriptor = None
+
+    @property
+    def service_socket(self) -> Path:
+        return self._service_socket(self.tag)
+
+    @property
+    def registration_socket(self) -> Path:
+        return self._settings.registry_folder / f"{DRIVER_NAME}{self.tag}{REGISTRATION_SUFFIX}"
+
+    def other_dra_driver(self) -> Path | None:
+        """The registration socket of a live driver for our name that is not one of ours."""
+        return next((path for path, tag in self._other_registrations() if self._is_foreign(path, tag)), None)
+
+    def other_device_plugin(self) -> Path | None:
+        return next(filter(is_listening, self._settings.device_plugin_folder.glob("nvidia*.sock")), None)
+
+    def siblings(self) -> set[str]:
+        return {tag for _, tag in self._other_registrations() if self._locks.is_taken(_lock_name(tag))}
+
+    def remove_dead_dra_sockets(self) -> None:
+        """Nobody else removes a killed instance's sockets, and kubelet would keep dialling them."""
+        for path, tag in self._other_registrations():
+            if not self._locks.is_taken(_lock_name(tag)) and not is_listening(path):
+                path.unlink(missing_ok=True)
+                remove_if_dead(self._service_socket(tag))
+                if tag:
+                    self._locks.forget(_lock_name(tag))
+
+    def remove_dead_shim_sockets(self) -> None:
+        for path in self._settings.device_plugin_folder.glob(f"{SOCKET_PREFIX}*.sock"):
+            remove_if_dead(path)
+
+    def _is_foreign(self, path: Path, tag: str) -> bool:
+        # An instance listens only while it holds its lock, so the second look rules out one that was just leaving.
+        return is_listening(path) and not self._locks.is_taken(_lock_name(tag)) and is_listening(path)
+
+    def _other_registrations(self) -> list[tuple[Path, str]]:
+        found = [
+            (path, path.name.removeprefix(DRIVER_NAME).removesuffix(REGISTRATION_SUFFIX))
+            for path in self._settings.registry_folder.glob(f"{DRIVER_NAME}-*.sock")
+        ]
+        return [(path, tag) for path, tag in found if self._descriptor is None or tag != self.tag]
+
+    def _service_socket(self, tag: str) -> Path:
+        return self._settings.state_folder / f"dra{tag}.sock"
+
+
+def _lock_name(tag: str) -> str:
+    return f"instance{tag}"

@@ -1,0 +1,122 @@
+"""Which pod each device plugin answer went to. Allocate is never told, so we read it from kubelet afterwards."""
+
+import hashlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import structlog
+
+from dra_gpu.agent.parts import Parts
+from dra_gpu.agent.reports import report_double_holding
+from dra_gpu.core.errors import TemporaryError
+from dra_gpu.core.holdings import Grant, Holding
+from dra_gpu.core.legacy import portion_of
+from dra_gpu.core.pods import LEGACY_PREFIX
+from dra_gpu.core.sharing import Sharing
+from dra_gpu.kubelet.checkpoint import Assignment
+from dra_gpu.kubelet.pod_resources import ids_in_use
+
+log = structlog.get_logger()
+
+# Kubelet writes its checkpoint right after an answer, and the pod's spec waits for that.
+EAGER_SECONDS, EAGER_PAUSE = 2.0, 0.02
+# An answer that kubelet has not recorded by now never reached a pod. Should it turn up later, it is adopted.
+UNCLAIMED_SECONDS = 15.0
+
+
+class LegacyPods:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._dismissed: set[Assignment] = set()
+        self._checkpoint_problem: str | None = None
+
+    def step(self) -> float | None:
+        parts = self._parts
+        if parts.pods.by_uid is None or parts.observer.look() is None or not parts.ledger.is_complete():
+            return None
+        holdings = [holding for holding in parts.ledger.read() if holding.api == "legacy"]
+        assignments, youngest = self._assignments(holdings), UNCLAIMED_SECONDS
+        pod_of = {assignment.grant_id: assignment.pod_uid for assignment in assignments}
+        for holding in holdings:
+            if holding.pods:
+                self._name(holding, holding.pods[0])
+            elif holding.id in pod_of:
+                self._name(holding, pod_of[holding.id])
+            elif 0 <= (age := time.time() - holding.created) < UNCLAIMED_SECONDS:
+                youngest = min(youngest, age)
+            else:
+                parts.broker.release(holding, parts.witness.may_be_running)
+        self._adopt_unrecorded(assignments)
+        return EAGER_PAUSE if youngest < EAGER_SECONDS else None
+
+    def adopt_running(self) -> None:
+        self._adopt_unrecorded(self._assignments(self._parts.ledger.read()))
+
+    def _name(self, holding: Holding, pod_uid: str) -> None:
+        pod = self._parts.pods.get(pod_uid)
+        if not holding.pods or (pod and not holding.name):
+            namespace, name = (pod.namespace, pod.name) if pod else ("", "")
+            self._parts.broker.identify(holding, pod_uid, namespace, name)
+
+    def _assignments(self, holdings: Sequence[Holding]) -> list[Assignment]:
+        try:
+            assignments = list(self._parts.checkpoint.read().assignments)
+            self._checkpoint_problem = None
+        except TemporaryError as error:
+            if str(error) != self._checkpoint_problem:
+                log.warning("asking kubelet instead, which does not list init containers", error=str(error))
+            self._checkpoint_problem = str(error)
+            assignments = list(self._ask_kubelet(holdings))
+        return [assignment for assignment in assignments if assignment.resource.startswith(LEGACY_PREFIX)]
+
+    def _ask_kubelet(self, holdings: Sequence[Holding]) -> Iterator[Assignment]:
+        uids = {(pod.namespace, pod.name): pod.uid for pod in (self._parts.pods.by_uid or {}).values()}
+        for (namespace, name, container, resource), ids in ids_in_use(
+            self._parts.settings.pod_resources_socket
+        ).items():
+            if uid := uids.get((namespace, name)):
+                found = Assignment(uid, container, resource, tuple(sorted(ids)))
+                same = [h.id for h in holdings if {g.device for g in h.grants} == ids and h.pods in ((), (uid,))]
+                yield from [replace(found, grant_id=grant_id) for grant_id in same] or [found]
+
+    def _adopt_unrecorded(self, assignments: Sequence[Assignment]) -> None:
+        """Pods of an earlier plugin, and ours whose record was lost."""
+        parts = self._parts
+        recorded = {holding.id for holding in parts.ledger.read()}
+        self._dismissed &= set(assignments)
+        for assignment in assignments:
+            if _holder_id(assignment) in recorded or assignment in self._dismissed:
+                continue
+            if parts.witness.is_gone(assignment.pod_uid):
+                self._dismissed.add(assignment)
+            elif (found := self._holding(assignment)).grants:
+                report_double_holding(parts.events, found, parts.broker.adopt(found))
+
+    def _holding(self, assignment: Assignment) -> Holding:
+        picture = self._parts.observer.require()
+        ours = assignment.grant_id is not None
+        listed = picture.legacy.get(assignment.resource)
+        sharing = {device.id: device.sharing for device in listed.devices} if listed and ours else {}
+        grants = tuple(
+            Grant(device_id, portion, assignment.resource, sharing=sharing.get(device_id, Sharing()))
+            for device_id in assignment.device_ids
+            if (portion := portion_of(device_id, picture.view, picture.config))
+        )
+        pod = self._parts.pods.get(assignment.pod_uid)
+        # A pod of ours that has not started may be waiting for its spec, and must go on waiting for its turn.
+        waiting = ours and assignment.uses_cdi and pod is not None and not pod.started
+        return Holding(
+            _holder_id(assignment),
+            "legacy",
+            "reserved" if waiting else "active",
+            grants,
+            pods=(assignment.pod_uid,),
+            created=time.time(),
+            injection="foreign" if not ours else "cdi" if assignment.uses_cdi else "plain",
+        )
+
+
+def _holder_id(assignment: Assignment) -> str:
+    identity = f"{assignment.pod_uid}/{assignment.container}/{assignment.resource}"
+    return assignment.grant_id or f"adopted-{hashlib.sha256(identity.encode()).hexdigest()[:20]}"

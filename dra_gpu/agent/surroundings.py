@@ -1,0 +1,128 @@
+"""Watch what can change around the daemon without telling it: config, runtime, disks, driver files, other plugins."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import structlog
+
+from dra_gpu.agent.instance import Instance
+from dra_gpu.agent.parts import Parts
+from dra_gpu.agent.reports import Notices
+from dra_gpu.core.config import Config
+from dra_gpu.core.errors import DraGpuError, InputError, TemporaryError
+from dra_gpu.kubelet.runtime import Runtime
+from dra_gpu.node.config_source import ConfigSource
+from dra_gpu.node.injection import Injector
+
+log = structlog.get_logger()
+
+# Room for the records and specs of a node's worth of pods.
+NEEDED_BYTES, NEEDED_FILES = 256 * 1024, 32
+
+
+class Surroundings:
+    def __init__(
+        self,
+        parts: Parts,
+        instance: Instance,
+        source: ConfigSource,
+        runtime: Runtime,
+        on_bad_first_config: Callable[[InputError], None],
+    ) -> None:
+        self._parts, self._instance, self._source, self._runtime = parts, instance, source, runtime
+        self._on_bad_first_config = on_bad_first_config
+        self._notices = Notices(parts.events)
+        self._rejected: tuple[Config, InputError] | None = None
+        self._runtime_asked = False
+        self._last_look: object = None
+
+    def step(self) -> None:
+        parts, observer = self._parts, self._parts.observer
+        config, complaint = self._load_config()
+        self._notices.update({complaint: "InvalidConfig"} if complaint else {})
+        if config is not None and config is not observer.config:
+            self._apply(config)
+        observer.closures = self._closures()
+        if self._runtime_asked:
+            observer.config = config  # last, because the first one lets everything else begin
+        # This also notices what the other instance writes to the ledger.
+        if (look := (observer.look(), parts.ledger.is_complete())) != self._last_look:
+            self._last_look = look
+            parts.changes.announce()
+
+    def ask_runtime(self) -> None:
+        observer = self._parts.observer
+        try:
+            support = self._runtime.support()
+            if support != observer.runtime:
+                observer.runtime = support
+                log.info("found the container runtime", runtime=support.description, cdi=support.no_cdi is None)
+                self._parts.changes.announce()
+        except TemporaryError as error:
+            raise TemporaryError(
+                f"{error} Until then GPUs are released more slowly, and CDI is taken to work."
+            ) from error
+        finally:
+            if not self._runtime_asked:
+                self._runtime_asked = True
+                self._parts.changes.announce()
+
+    def _load_config(self) -> tuple[Config | None, str | None]:
+        parts, current = self._parts, self._parts.observer.config
+        node, hardware = parts.node.get(), parts.hardware.state()
+        if node is None or hardware is None:
+            return current, None
+        try:
+            config = self._source.load(node.labels)
+            if self._rejected and self._rejected[0] is config:
+                raise InputError(str(self._rejected[1]))
+            if config is not current and hardware.inventory:
+                try:
+                    parts.observer.check_rules(config, hardware.inventory)
+                except InputError as error:
+                    self._rejected = (config, error)
+                    raise
+        except InputError as error:
+            if current is None:
+                self._on_bad_first_config(error)
+                return None, str(error)
+            return current, f"{error} The last good configuration stays in force."
+        return config, None
+
+    def _apply(self, config: Config) -> None:
+        parts = self._parts
+        parts.hardware.set_rules(config.health)
+        dev_root = Path(config.dev_root) if config.dev_root else None
+        parts.fitter.injector = Injector(parts.machine, config.hooks, config.extras, dev_root)
+        if parts.observer.config is not None:
+            log.info("applied a new configuration")
+
+    def _closures(self) -> dict[str, str]:
+        parts, closures = self._parts, {}
+        if socket := self._instance.other_device_plugin():
+            closures["other-plugin"] = (
+                f"NVIDIA's device plugin is running on this node ({socket}) and would give out the same GPUs. "
+                "Remove it; this driver offers no GPU until then."
+            )
+        if folder := next(filter(_is_full, (parts.settings.state_folder, parts.settings.cdi_root)), None):
+            closures["disk-full"] = (
+                f"the disk that holds {folder} is full. Free some space; GPUs are withdrawn until then."
+            )
+        hardware = parts.hardware.state()
+        if hardware and hardware.inventory and hardware.inventory.gpus and not hardware.problem:
+            try:
+                parts.fitter.find_driver_files()
+            except DraGpuError as error:
+                closures["driver-files"] = str(error)
+        return closures
+
+
+def _is_full(folder: Path) -> bool:
+    try:
+        disk = os.statvfs(folder)
+    except OSError:
+        return False
+    # Root may use the blocks that a filesystem reserves. One without limits reports no blocks or inodes at all.
+    no_room = disk.f_blocks > 0 and disk.f_bfree * disk.f_frsize < NEEDED_BYTES
+    return no_room or (disk.f_files > 0 and disk.f_ffree < NEEDED_FILES)

@@ -1,0 +1,129 @@
+"""Keep each holder's devices and spec in place for as long as it lives, and release it afterwards."""
+
+import time
+from functools import partial
+
+import structlog
+
+from dra_gpu.agent.claims import read_claim_of
+from dra_gpu.agent.loops import Jobs
+from dra_gpu.agent.parts import Parts
+from dra_gpu.agent.picture import Picture
+from dra_gpu.broker import Conflict
+from dra_gpu.core.claims import allocation_of, describe_holders
+from dra_gpu.core.errors import DraGpuError
+from dra_gpu.core.holdings import Holding
+from dra_gpu.node.files import Signature, signature
+
+log = structlog.get_logger()
+
+JOB_THREADS = 16
+# A pause between tries never exceeds these: local questions are cheap, those to the API server are not.
+LOCAL_PAUSE, REPAIR_PAUSE, API_PAUSE = 0.5, 3.0, 30.0
+# Kubelet prepares and unprepares a claim itself; we step in only when it has had this long.
+KUBELET_FIRST_SECONDS = 2.0
+# A short wait for the last holder to exit is normal, and worth no Event.
+QUIET_WAIT_SECONDS = 3.0
+
+
+class Upkeep:
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self.jobs = parts, Jobs(JOB_THREADS)
+        self._in_place: dict[str, tuple[object, Signature | None]] = {}  # what each holder was last repaired for
+        self.has_run = False
+
+    def step(self) -> float | None:
+        parts = self._parts
+        picture = parts.observer.look()
+        if picture is None or not parts.ledger.is_complete():
+            return None
+        holdings = picture.view.holdings
+        ids = {holding.id for holding in holdings}
+        self.jobs.keep_only(ids)
+        for gone in self._in_place.keys() - ids:
+            self._in_place.pop(gone, None)
+        in_transit = [self._tend(holding, picture) for holding in holdings]
+        self.has_run = True
+        return 0.2 if any(in_transit) else None
+
+    def _tend(self, holding: Holding, picture: Picture) -> bool:
+        """True: something is about to happen to this holder."""
+        submit, pods = self.jobs.submit, self._parts.pods
+        if holding.state == "releasing":
+            submit("release", holding.id, partial(self._release, holding), LOCAL_PAUSE)
+            return True
+        if holding.api == "legacy" and not holding.pods:
+            return False
+        settled_in = abs(time.time() - holding.created) > KUBELET_FIRST_SECONDS
+        alive = any((pod := pods.get(uid)) and not pod.finished for uid in holding.pods)
+        if not alive and pods.by_uid is not None and (holding.api == "legacy" or settled_in):
+            pause = API_PAUSE if holding.api == "dra" and not holding.pods else REPAIR_PAUSE
+            submit("sweep", holding.id, partial(self._sweep, holding), pause)
+        if holding.state == "active":
+            needs = self._needs(holding, picture)
+            if self._in_place.get(holding.id) != (needs, signature(self._parts.specs.path(holding))):
+                submit("repair", holding.id, partial(self._repair, holding, needs), REPAIR_PAUSE)
+        elif holding.api == "legacy":
+            submit("start", holding.id, partial(self._start_legacy, holding), LOCAL_PAUSE)
+        elif settled_in and alive:
+            submit("start", holding.id, partial(self._start_if_unasked, holding), API_PAUSE)
+        return holding.api == "legacy" and (holding.state == "reserved" or not alive)
+
+    def _needs(self, holding: Holding, picture: Picture) -> object:
+        """All that a holder's devices and spec depend on. A reset shows as a fault that came and went."""
+        hardware, uuids = picture.hardware, holding.gpu_uuids
+        gpus = [gpu for gpu in (hardware.inventory.gpus if hardware.inventory else ()) if gpu.uuid in uuids]
+        faults = [fault for fault in hardware.faults if fault.gpu_uuid in uuids]
+        return holding, gpus, faults, hardware.epoch, picture.runtime, self._parts.fitter.common_edits
+
+    def _repair(self, holding: Holding, needs: object) -> bool:
+        self._parts.broker.repair(holding)
+        self._in_place[holding.id] = (needs, signature(self._parts.specs.path(holding)))
+        return True
+
+    def _start_legacy(self, holding: Holding) -> bool:
+        parts, waited = self._parts, time.time() - holding.created
+        pod = parts.pods.get(holding.pods[0])
+        try:
+            parts.broker.repair(holding)
+        except Conflict as conflict:
+            if pod and waited > QUIET_WAIT_SECONDS:
+                holders = describe_holders(conflict.holders, pod.namespace)
+                parts.events.on_pod(
+                    pod, "GPUInUse", f"The GPU is still held by {holders}. The pod starts once it is free."
+                )
+            return False
+        except DraGpuError as error:
+            if pod:
+                parts.events.on_pod(pod, "GPUNotReady", str(error))
+            raise
+        if pod and parts.settings.retry_pods and waited > LOCAL_PAUSE:
+            parts.pods.ask_for_retry(pod)
+        return True
+
+    def _start_if_unasked(self, holding: Holding) -> bool:
+        """A pod with a sandbox is one that kubelet takes for prepared, and will not ask about again."""
+        if not any(self._parts.witness.has_sandbox(uid) for uid in holding.pods):
+            return False
+        self._parts.broker.repair(holding)
+        return True
+
+    def _sweep(self, holding: Holding) -> bool:
+        if not all(map(self._parts.witness.is_over, holding.pods)):
+            return False
+        if holding.api == "dra" and self._is_still_allocated(holding):
+            return False
+        self._release(holding)
+        return True
+
+    def _is_still_allocated(self, holding: Holding) -> bool:
+        claim = read_claim_of(self._parts, holding.namespace, holding.name)
+        allocation = allocation_of(claim, self._parts.settings.node_name) if claim else None
+        return allocation is not None and allocation.claim.uid == holding.id and allocation.is_recorded_by(holding)
+
+    def _release(self, holding: Holding) -> bool:
+        """Only the holder as we judged it: a prepare may have revived it, or given it a new pod, meanwhile."""
+        freed = self._parts.broker.release(holding, self._parts.witness.may_be_running, only_if_unchanged=True)
+        if freed:
+            log.info("released", holder=holding.id, devices=[grant.device for grant in holding.grants])
+        return freed

@@ -1,0 +1,205 @@
+"""Grant and release, for both APIs. Any step may be repeated, or finished by another process after a kill.
+
+Each GPU has two locks. The record lock covers a check of the ledger and the write that follows, and is never held
+across a call to the hardware, so Allocate can always take it in time. The work lock covers changes to the hardware
+and to CDI specs, and is taken first.
+"""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+import structlog
+
+from dra_gpu.core import cdi
+from dra_gpu.core.errors import DraGpuError, TemporaryError
+from dra_gpu.core.holdings import Holding, rivals
+from dra_gpu.node.fitter import Fitter
+from dra_gpu.node.ledger import Ledger
+from dra_gpu.node.locks import Locks
+from dra_gpu.node.specs import Specs
+
+log = structlog.get_logger()
+
+RECORD_LOCK_SECONDS = 10.0
+# Leaves time to answer within kubelet's 45 s.
+WORK_LOCK_SECONDS = 30.0
+# Two writers may disagree on a holder's GPUs, so they also lock one of these, picked by its ID.
+HOLDER_LOCKS = 64
+
+
+class Conflict(TemporaryError):
+    def __init__(self, holders: tuple[Holding, ...]) -> None:
+        super().__init__("the device is in use by another holder")
+        self.holders = holders
+
+
+class Rebuilding(TemporaryError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the driver is finding out which GPUs are already in use, for which it needs the API server. "
+            "If this lasts, read the driver's log."
+        )
+
+
+class Broker:
+    def __init__(
+        self,
+        ledger: Ledger,
+        locks: Locks,
+        specs: Specs,
+        fitter: Fitter,
+        runtime_knows_gids: Callable[[], bool] = lambda: False,
+        on_change: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._ledger, self._locks, self._specs, self._fitter = ledger, locks, specs, fitter
+        self._runtime_knows_gids, self._on_change = runtime_knows_gids, on_change
+
+    def reserve(self, wanted: Holding, seconds: float = RECORD_LOCK_SECONDS) -> Holding:
+        """Record all of a holder's devices or none, or return the record that its ID already has.
+
+        Kubelet hands out a legacy ID again as soon as it has forgotten the last pod, which may still be running.
+        So legacy holders queue behind each other here, and `activate` makes the later one wait.
+        """
+        with self._record_lock(wanted, seconds):
+            self._require_complete()
+            if existing := self._ledger.get(wanted.id):
+                return existing
+            holders = rivals(wanted, self._ledger.read())
+            if holders := tuple(holder for holder in holders if "dra" in (holder.api, wanted.api)):
+                raise Conflict(holders)
+            self._put(wanted)
+            return wanted
+
+    def adopt(self, found: Holding) -> tuple[Holding, ...]:
+        """Record a holder that already has its devices, and return any others that have them too."""
+        with self._record_lock(found):
+            if self._ledger.get(found.id):
+                return ()
+            self._put(found)
+            return tuple(holder for holder in rivals(found, self._ledger.read()) if holder.state != "reserved")
+
+    def set_pods(self, holding: Holding, change: Callable[[tuple[str, ...]], Iterable[str]]) -> None:
+        self._update(holding, lambda current: replace(current, pods=tuple(sorted(set(change(current.pods))))))
+
+    def identify(self, holding: Holding, pod_uid: str, namespace: str, name: str) -> None:
+        """Say which pod a legacy answer went to."""
+        self._update(holding, lambda current: replace(current, pods=(pod_uid,), namespace=namespace, name=name))
+
+    def activate(self, holding: Holding) -> Holding:
+        """Make a recorded holder's devices usable, rebuilding whatever is missing."""
+        with self._work_lock(holding) as current:
+            if current is None:
+                raise TemporaryError("the grant was released while it was being prepared. It will be tried again.")
+            self._require_complete()
+            return self._fit(current)
+
+    def repair(self, holding: Holding) -> None:
+        """Like `activate`, but never revives a holder that is being released."""
+        with self._work_lock(holding) as current:
+            if current and current.state != "releasing":
+                self._require_complete()
+                self._fit(current)
+
+    def release(
+        self, holding: Holding, may_be_running: Callable[[Holding], bool], *, only_if_unchanged: bool = False
+    ) -> bool:
+        """Free a holder's devices. False: its processes or changes remain, and a later call will finish.
+
+        The spec goes first, so that no container can start after `may_be_running` has looked.
+        Writes nothing when all goes well, so that it works on a full disk.
+        """
+        with self._work_lock(holding) as current:
+            if current is None:
+                return True
+            if only_if_unchanged and current != holding:
+                return False
+            self._require_complete()
+            self._specs.remove(current)
+            try:
+                if current.state == "reserved" or not may_be_running(current):  # a reservation never had a spec
+                    self._fitter.undo(current, self._others(current))
+                    with self._record_lock(current):
+                        self._ledger.drop(current.id)
+                    self._on_change()
+                    return True
+            except DraGpuError as error:
+                log.warning("cannot release yet; the devices stay held", holder=current.id, error=str(error))
+            self._update(current, lambda latest: replace(latest, state="releasing"))
+            return False
+
+    def _fit(self, holding: Holding) -> Holding:
+        if holding.state == "reserved":
+            self._require_its_turn(holding)  # before planning, which would trip over the last holder's changes
+        try:
+            changes, boot_id = self._fitter.plan(holding, self._others(holding)), self._fitter.boot_id()
+
+            def record_intent(latest: Holding) -> Holding:
+                if latest.state == "reserved":
+                    self._require_its_turn(latest)
+                return replace(latest, state="active", changes=changes, boot_id=boot_id if changes else "")
+
+            active = self._update(holding, record_intent)
+            self._fitter.apply(active)
+            self._write_spec(active)
+        except DraGpuError:
+            if holding.state == "reserved":
+                self._roll_back(holding)
+            elif self._fitter.is_astray(holding):
+                self._specs.remove(holding)
+            raise
+        return active
+
+    def _write_spec(self, holding: Holding) -> None:
+        # Another driver's spec may hold things that we cannot make again, so it stays for as long as it lasts.
+        theirs = holding.injection == "foreign" and (holding.api == "legacy" or self._specs.is_foreign(holding))
+        if holding.injection != "plain" and not theirs:
+            common, devices = self._fitter.edits(holding)
+            self._specs.write(holding, cdi.spec(holding.api, common, devices, gids=self._runtime_knows_gids()))
+
+    def _roll_back(self, holding: Holding) -> None:
+        """If this fails too, the record still says what to undo at release."""
+        with contextlib.suppress(DraGpuError):
+            if (current := self._ledger.get(holding.id)) and current.state == "active":
+                self._fitter.undo(current, self._others(current))
+                self._update(current, lambda latest: replace(latest, state="reserved", changes=(), boot_id=""))
+
+    def _require_its_turn(self, holding: Holding) -> None:
+        if holders := rivals(holding, (other for other in self._ledger.read() if other.state != "reserved")):
+            raise Conflict(holders)
+
+    def _require_complete(self) -> None:
+        if not self._ledger.is_complete():
+            raise Rebuilding
+
+    def _others(self, holding: Holding) -> list[Holding]:
+        return [other for other in self._ledger.read() if other.id != holding.id]
+
+    def _update(self, holding: Holding, change: Callable[[Holding], Holding]) -> Holding:
+        with self._record_lock(holding):
+            current = self._ledger.get(holding.id)
+            if current is None or current.grants != holding.grants:
+                raise TemporaryError("the grant's record changed while it was being updated. It will be tried again.")
+            if (changed := change(current)) != current:
+                self._put(changed)
+            return changed
+
+    def _put(self, holding: Holding) -> None:
+        self._ledger.put(holding)
+        self._on_change()
+
+    def _record_lock(
+        self, holding: Holding, seconds: float = RECORD_LOCK_SECONDS
+    ) -> contextlib.AbstractContextManager[None]:
+        names = [f"record-{uuid}" for uuid in holding.gpu_uuids]
+        return self._locks.holding([*names, f"record-holder-{zlib.crc32(holding.id.encode()) % HOLDER_LOCKS}"], seconds)
+
+    @contextlib.contextmanager
+    def _work_lock(self, holding: Holding) -> Iterator[Holding | None]:
+        """Yields the holder's current record; None if it is gone, or its ID has been granted anew."""
+        with self._locks.holding((f"work-{uuid}" for uuid in holding.gpu_uuids), WORK_LOCK_SECONDS):
+            current = self._ledger.get(holding.id)
+            yield (
+                current if current and (current.grants, current.created) == (holding.grants, holding.created) else None
+            )

@@ -1,0 +1,113 @@
+"""`dra-gpu run`: the daemon."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dra_gpu.agent.logs import configure_logging
+from dra_gpu.agent.settings import Settings
+from dra_gpu.cli.machine_options import machine_options
+from dra_gpu.core.errors import DraGpuError, InputError
+from dra_gpu.node.machine import Machine
+
+DEFAULTS = Settings(node_name="")
+
+
+class AbsolutePath(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return Path(os.fsdecode(super().convert(value, param, ctx))).absolute()
+
+
+def option(flag: str, name: str, text: str, variable: str = "", **rest: Any) -> Callable[[Any], Any]:
+    """Each flag has a variable, by default its own name in upper case."""
+    variable = variable or flag.partition("/")[0].lstrip("-").replace("-", "_").upper()
+    if not rest.get("required"):
+        rest |= {"default": getattr(DEFAULTS, name), "show_default": True}
+    return click.option(flag, name, envvar=variable, show_envvar=True, help=text, **rest)
+
+
+def parse_endpoint(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[str, int] | None:
+    if not text:
+        return None
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65535):
+        raise click.BadParameter(f"{text!r} is not an address such as :8080 or 127.0.0.1:8080.")
+    return host.strip("[]"), int(port)
+
+
+@click.command("run")
+@option("--node-name", "node_name", "This node's name in the cluster.", required=True)
+@click.option("--kubeconfig", type=AbsolutePath(), help="By default KUBECONFIG, or the pod's service account.")
+@option(
+    "--config", "config", "A file, or a folder of them to choose from by label.", "CONFIG_FILE", type=AbsolutePath()
+)
+@machine_options
+@option("--cdi-root", "cdi_root", "Where CDI specs go.", type=AbsolutePath())
+@option("--kubelet-plugins-directory-path", "plugins_folder", "Holds the socket and the ledger.", type=AbsolutePath())
+@option(
+    "--kubelet-registrar-directory-path", "registry_folder", "Where kubelet looks for plugins.", type=AbsolutePath()
+)
+@option("--device-plugin-directory", "device_plugin_folder", "Holds kubelet.sock.", type=AbsolutePath())
+@option("--pod-resources-socket", "pod_resources_socket", "Kubelet's pod resources API.", type=AbsolutePath())
+@option("--runtime-socket", "runtime_socket", "The CRI socket on the host, if not a usual one.", type=AbsolutePath())
+@option("--pod-uid", "pod_uid", "Gives this instance sockets of its own.")
+@option(
+    "--http-endpoint", "http_endpoint", "Serve /healthz, /readyz and metrics, as in :8080.", callback=parse_endpoint
+)
+@option("--metrics-path", "metrics_path", "The path of the metrics.")
+@option("--gpu-metrics/--no-gpu-metrics", "gpu_metrics", "Export dcgm-exporter's metrics.")
+@option("--retry-pods/--no-retry-pods", "retry_pods", "Annotate a waiting pod when its GPU is free.")
+@option("--evict-from-failed-gpus/--no-evict-from-failed-gpus", "evict", "Evict pods from a GPU that has failed.")
+@click.option("-v", "verbosity", type=int, default=4, envvar="LOG_VERBOSITY", help="5 and above logs for debugging.")
+def command(machine: Machine, verbosity: int, **given: Any) -> None:
+    """Serve this node's GPUs to Kubernetes."""
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # From another thread, because the interrupted one may hold the event's lock.
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its lines are not JSON
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # every child of ours execs at once
+    os.environ.setdefault("PROMETHEUS_DISABLE_CREATED_SERIES", "True")
+    configure_logging(verbosity)
+    status = 0
+    try:
+        serve(Settings(**given), machine, stop)
+    except DraGpuError as error:
+        click.echo(f"dra-gpu: {error}", err=True)
+        status = 2 if isinstance(error, InputError) else 1
+    sys.stderr.flush()
+    os._exit(status)  # a thread may be waiting on a stuck GPU; all that matters is already durable
+
+
+def serve(settings: Settings, machine: Machine, stop: threading.Event) -> None:
+    """The imports are late so that probes are answered, and the GPUs found, while the slow ones load."""
+    import structlog
+
+    from dra_gpu.agent.loops import Changes
+    from dra_gpu.node.hardware import Hardware
+
+    changes = Changes()
+    hardware = Hardware(machine, settings.state_folder, changes.announce)
+    hardware.start()
+    try:
+        from dra_gpu.agent.probes import Probes
+
+        probes = Probes()
+        if settings.http_endpoint:
+            probes.listen(settings.http_endpoint, settings.metrics_path)
+        structlog.get_logger().info("starting", node=settings.node_name, driver_root=str(machine.driver_root))
+
+        from dra_gpu.agent.daemon import Daemon
+
+        daemon = Daemon(settings, machine, hardware, changes)
+        probes.liveness, probes.readiness = daemon.liveness, daemon.readiness
+        probes.metrics = daemon.parts.metrics.render
+        daemon.run(stop)
+    finally:
+        hardware.stop()

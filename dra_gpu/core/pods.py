@@ -1,0 +1,75 @@
+"""What the driver needs to know of a pod, and of its own Node."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+LEGACY_PREFIX = "nvidia.com/"
+# A static pod's copy in the API has a UID of its own; kubelet and the runtime use this one.
+_STATIC_UID = "kubernetes.io/config.mirror"
+
+
+@dataclass(frozen=True)
+class Pod:
+    uid: str  # as kubelet knows it
+    namespace: str
+    name: str
+    claims: tuple[str, ...] = ()  # names of ResourceClaims
+    legacy_resources: frozenset[str] = frozenset()
+    started: bool = False  # some container has been created, so kubelet has prepared its claims
+    finished: bool = False  # kubelet reports a final phase only once every container has stopped
+    deleting: bool = False
+    refused: bool = False  # kubelet could not give it the devices that the scheduler counted on
+
+
+def pod_from(pod: Mapping[str, Any]) -> Pod:
+    metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
+    references = [
+        *spec.get("resourceClaims", ()),
+        *status.get("resourceClaimStatuses", ()),
+        status.get("extendedResourceClaimStatus") or {},
+    ]
+    containers = [*spec.get("initContainers", ()), *spec["containers"]]
+    states = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+    # Anybody can write the annotation, but only kubelet makes pods that a Node owns.
+    static = any(owner["kind"] == "Node" for owner in metadata.get("ownerReferences", ()))
+    return Pod(
+        uid=(static and metadata.get("annotations", {}).get(_STATIC_UID)) or metadata["uid"],
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        claims=tuple(dict.fromkeys(r["resourceClaimName"] for r in references if r.get("resourceClaimName"))),
+        legacy_resources=frozenset(
+            name
+            for container in containers
+            for name in container.get("resources", {}).get("limits", ())
+            if name.startswith(LEGACY_PREFIX)
+        ),
+        started=any(state.get("containerID") for state in states),
+        finished=status.get("phase") in ("Succeeded", "Failed"),
+        deleting="deletionTimestamp" in metadata,
+        refused=status.get("reason") == "UnexpectedAdmissionError",
+    )
+
+
+@dataclass(frozen=True)
+class Node:
+    uid: str
+    labels: Mapping[str, str]
+    annotations: Mapping[str, str]
+    capacity: Mapping[str, str]
+    allocatable: Mapping[str, str]
+    cordoned: bool
+    kubelet_version: str
+
+
+def node_from(node: Mapping[str, Any]) -> Node:
+    metadata, status = node["metadata"], node.get("status", {})
+    return Node(
+        uid=metadata["uid"],
+        labels=metadata.get("labels", {}),
+        annotations=metadata.get("annotations", {}),
+        capacity=status.get("capacity", {}),
+        allocatable=status.get("allocatable", {}),
+        cordoned=node.get("spec", {}).get("unschedulable", False),
+        kubelet_version=status.get("nodeInfo", {}).get("kubeletVersion", ""),
+    )

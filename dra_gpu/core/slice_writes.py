@@ -1,0 +1,96 @@
+"""The fewest writes that turn a node's stored slices into the wanted ones."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dra_gpu import DRIVER_NAME
+
+Json = dict[str, Any]
+LONGEST_NAME = 253
+
+
+@dataclass(frozen=True)
+class SliceWrites:
+    """In this order, so that the node is never without slices."""
+
+    update: Sequence[Json] = ()
+    create: Sequence[Json] = ()
+    delete: Sequence[Json] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.update or self.create or self.delete)
+
+
+def slice_name(index: int, node_name: str) -> str:
+    """The scheduler sorts slices by name. Fixed names make two writers collide instead of doubling the pool."""
+    name = f"{index:05x}-{DRIVER_NAME}-{node_name}"
+    if len(name) <= LONGEST_NAME:
+        return name
+    return f"{name[: LONGEST_NAME - 17].rstrip('.-')}-{hashlib.sha256(node_name.encode()).hexdigest()[:16]}"
+
+
+def slice_objects(specs: Sequence[Json], api_version: str, generation: int, node_uid: str | None) -> list[Json]:
+    objects = []
+    for index, spec in enumerate(specs):
+        metadata: Json = {"name": slice_name(index, spec["nodeName"])}
+        if node_uid:
+            owner = {"apiVersion": "v1", "kind": "Node", "name": spec["nodeName"], "uid": node_uid, "controller": True}
+            metadata["ownerReferences"] = [owner]
+        objects.append(
+            {
+                "apiVersion": f"resource.k8s.io/{api_version}",
+                "kind": "ResourceSlice",
+                "metadata": metadata,
+                "spec": spec | {"pool": spec["pool"] | {"generation": generation}},
+            }
+        )
+    return objects
+
+
+def plan_writes(specs: Sequence[Json], stored: Iterable[Json], api_version: str, node_uid: str) -> SliceWrites:
+    """One changed slice, or missing ones, keep the generation. Anything more raises it and rewrites every slice."""
+    by_name = {item["metadata"]["name"]: item for item in stored}
+    generation = max((item["spec"]["pool"]["generation"] for item in by_name.values()), default=1)
+    writes = _writes(slice_objects(specs, api_version, generation, node_uid), by_name)
+    superseded = any(item["spec"]["pool"]["generation"] == generation for item in writes.delete)
+    if superseded or len(writes.update) > 1 or (writes.update and writes.create):
+        return _writes(slice_objects(specs, api_version, generation + 1, node_uid), by_name)
+    return writes
+
+
+def _writes(wanted: Sequence[Json], stored: Mapping[str, Json]) -> SliceWrites:
+    update, create = [], []
+    for item in wanted:
+        if (old := stored.get(item["metadata"]["name"])) is None:
+            create.append(item)
+            continue
+        spec, owners = with_times_of(old["spec"], item["spec"]), item["metadata"]["ownerReferences"]
+        if spec != old["spec"] or owners != old["metadata"].get("ownerReferences"):
+            metadata = {key: value for key, value in old["metadata"].items() if key != "managedFields"}
+            update.append(item | {"metadata": metadata | {"ownerReferences": owners}, "spec": spec})
+    names = {item["metadata"]["name"] for item in wanted}
+    return SliceWrites(update, create, [item for name, item in stored.items() if name not in names])
+
+
+def with_times_of(old: Json, spec: Json) -> Json:
+    """The server stamps each taint, and tolerations count from the stamp, so a taint that stays keeps it."""
+    stamped = {
+        (device["name"], taint["key"], taint.get("value"), taint["effect"]): taint
+        for device in old.get("devices", ())
+        for taint in device.get("basic", device).get("taints", ())
+    }
+
+    def keep_times(name: str, fields: Json) -> Json:
+        if "basic" in fields:
+            return fields | {"basic": keep_times(name, fields["basic"])}
+        if "taints" not in fields:
+            return fields
+        return fields | {
+            "taints": [stamped.get((name, t["key"], t.get("value"), t["effect"]), t) for t in fields["taints"]]
+        }
+
+    if not stamped or "devices" not in spec:
+        return spec
+    return spec | {"devices": [keep_times(device["name"], device) for device in spec["devices"]]}

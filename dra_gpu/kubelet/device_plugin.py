@@ -1,0 +1,125 @@
+"""One extended resource, served through the device plugin API."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import grpc
+import structlog
+
+from dra_gpu.core.edits import ContainerEdits
+from dra_gpu.core.errors import DraGpuError
+from dra_gpu.core.legacy import LegacyResource
+from dra_gpu.kubelet.api import device_plugin_pb2 as api
+from dra_gpu.kubelet.rpc import Feed, Server, call
+from dra_gpu.node.files import signature
+
+log = structlog.get_logger()
+
+SOCKET_PREFIX = "dra-gpu-"
+KUBELET_SOCKET = "kubelet.sock"
+OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
+
+
+class Allocator(Protocol):
+    """Kubelet admits no pod while one of these runs, so they call neither NVML nor the API server."""
+
+    def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> Sequence[str]: ...
+
+    def allocate(self, resource: str, ids: Sequence[str]) -> str | ContainerEdits:
+        """A CDI device's name or, for a runtime without CDI, the edits themselves."""
+
+
+class DevicePlugin:
+    """Serves until its stream ends or kubelet restarts; then it is replaced, not repaired."""
+
+    def __init__(
+        self, folder: Path, instance: str, resource: LegacyResource, allocator: Allocator, on_end: Callable[[], None]
+    ) -> None:
+        self._name, self._allocator, self._on_end = resource.name, allocator, on_end
+        self._kubelet = folder / KUBELET_SOCKET
+        self._kubelet_signature = signature(self._kubelet)
+        self._feed = Feed(_device_list(resource))
+        self._ended = False
+        methods = {
+            "GetDevicePluginOptions": lambda request, context: OPTIONS,
+            "ListAndWatch": self._list_and_watch,
+            "GetPreferredAllocation": self._prefer,
+            "Allocate": self._allocate,
+        }
+        digest = hashlib.sha256(f"{instance}/{resource.name}".encode()).hexdigest()[:12]
+        socket = folder / f"{SOCKET_PREFIX}{digest}.sock"
+        self._server = Server(socket, [(api.DESCRIPTOR.services_by_name["DevicePlugin"], methods)], threads=4)
+        request = api.RegisterRequest(
+            version="v1beta1", endpoint=socket.name, resource_name=self._name, options=OPTIONS
+        )
+        try:
+            call(self._kubelet, api.DESCRIPTOR.services_by_name["Registration"], "Register", request, seconds=15)
+        except DraGpuError:
+            self._server.stop()
+            raise
+
+    def is_serving(self) -> bool:
+        return not self._ended and self._server.is_in_place() and signature(self._kubelet) == self._kubelet_signature
+
+    def offer(self, resource: LegacyResource, *, even_if_same: bool = False) -> None:
+        self._feed.send(_device_list(resource), even_if_same=even_if_same)
+
+    def stop(self) -> None:
+        self._feed.close()
+        self._server.stop(grace=2)
+
+    def _list_and_watch(self, request: api.Empty, context: grpc.ServicerContext) -> Iterator[api.ListAndWatchResponse]:
+        try:
+            yield from self._feed.follow(context)
+        finally:
+            self._ended = True  # kubelet never opens a second one
+            self._on_end()
+
+    def _prefer(
+        self, request: api.PreferredAllocationRequest, context: grpc.ServicerContext
+    ) -> api.PreferredAllocationResponse:
+        response = api.PreferredAllocationResponse()
+        for wish in request.container_requests:
+            try:
+                ids = self._allocator.prefer(
+                    self._name, list(wish.available_deviceIDs), list(wish.must_include_deviceIDs), wish.allocation_size
+                )
+            except Exception:  # an error here would fail the pod for good, and kubelet can choose by itself
+                log.exception("cannot rank devices", resource=self._name)
+                ids = []
+            response.container_responses.add(deviceIDs=ids)
+        return response
+
+    def _allocate(self, request: api.AllocateRequest, context: grpc.ServicerContext) -> api.AllocateResponse:
+        try:
+            answers = [self._allocator.allocate(self._name, list(c.devices_ids)) for c in request.container_requests]
+        except DraGpuError as error:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        return api.AllocateResponse(container_responses=map(_container_response, answers))
+
+
+def _device_list(resource: LegacyResource) -> api.ListAndWatchResponse:
+    response = api.ListAndWatchResponse()
+    for device in resource.devices:
+        entry = response.devices.add(ID=device.id, health="Healthy" if device.healthy else "Unhealthy")
+        if device.numa_node is not None:
+            entry.topology.nodes.add(ID=device.numa_node)
+    return response
+
+
+def _container_response(answer: str | ContainerEdits) -> api.ContainerAllocateResponse:
+    if isinstance(answer, str):
+        return api.ContainerAllocateResponse(cdi_devices=[api.CDIDevice(name=answer)])
+    return api.ContainerAllocateResponse(
+        envs=dict(setting.split("=", 1) for setting in answer.env),
+        mounts=[
+            api.Mount(container_path=mount.container_path, host_path=mount.host_path, read_only="ro" in mount.options)
+            for mount in answer.mounts
+        ],
+        devices=[
+            api.DeviceSpec(container_path=node.path, host_path=node.host_path, permissions="rw")
+            for node in answer.device_nodes
+        ],
+    )

@@ -1,0 +1,160 @@
+"""The DRA plugin as kubelet sees it: registration, prepare and unprepare, and the health stream."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import grpc
+import structlog
+
+from dra_gpu import DRIVER_NAME
+from dra_gpu.core.claims import ClaimRef, PreparedDevice
+from dra_gpu.core.errors import DraGpuError
+from dra_gpu.kubelet.api import dra_v1_pb2 as dra
+from dra_gpu.kubelet.api import dra_v1beta1_pb2, health_v1_pb2
+from dra_gpu.kubelet.api import health_v1alpha1_pb2 as health
+from dra_gpu.kubelet.api import registration_pb2 as registration
+from dra_gpu.kubelet.rpc import Feed, Server, Service
+
+log = structlog.get_logger()
+
+VERSIONS = ("v1.DRAPlugin", "v1beta1.DRAPlugin", "v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
+# A prepare may wait for a GPU, so there is a thread for each of a node's 110 pods. They are made on demand.
+THREADS = 128
+# Kubelet gives a call 45 s; leave it time to hear the answer.
+ANSWER_SECONDS = 40.0
+# Kubelet takes health that is older than 30 s for unknown.
+HEALTH_REPEAT_SECONDS = 10.0
+
+DeviceHealth = Mapping[str, str | None]  # a device's name to what is wrong with it
+
+
+class Preparer(Protocol):
+    """Both calls may be repeated, and the one may undo what another process's other did."""
+
+    def prepare(self, claim: ClaimRef, deadline: float) -> Sequence[PreparedDevice]: ...
+
+    def unprepare(self, claim: ClaimRef) -> None: ...
+
+
+class DraPlugin:
+    def __init__(self, preparer: Preparer, pool: str, on_change: Callable[[], None]) -> None:
+        self._preparer, self._pool, self._on_change = preparer, pool, on_change
+        self._service: Server | None = None
+        self._registrar: Server | None = None
+        self._health: DeviceHealth = {}
+        self._feed = Feed(self._health)
+        self.registered = False
+        self.refusal: str | None = None
+
+    def is_serving(self) -> bool:
+        return all(server is not None and server.is_in_place() for server in (self._service, self._registrar))
+
+    def serve(self, service_socket: Path, registration_socket: Path) -> None:
+        """A new registration socket makes kubelet register us afresh."""
+        self._stop_registrar()
+        if self._service is None or not self._service.is_in_place():
+            self.stop(0)
+            self._feed = Feed(self._health)
+            claims = {"NodePrepareResources": self._prepare, "NodeUnprepareResources": self._unprepare}
+            services: list[Service] = [
+                *((api.DESCRIPTOR.services_by_name["DRAPlugin"], claims) for api in (dra, dra_v1beta1_pb2)),
+                *(
+                    (api.DESCRIPTOR.services_by_name["DRAResourceHealth"], {"NodeWatchResources": self._watch})
+                    for api in (health, health_v1_pb2)
+                ),
+            ]
+            self._service = Server(service_socket, services, THREADS)
+        info = registration.PluginInfo(
+            type="DRAPlugin", name=DRIVER_NAME, endpoint=str(self._service.path), supported_versions=VERSIONS
+        )
+        # Its own threads: GetInfo has one second, and must not queue behind prepares.
+        methods = {"GetInfo": lambda request, context: info, "NotifyRegistrationStatus": self._note_status}
+        self._registrar = Server(
+            registration_socket, [(registration.DESCRIPTOR.services_by_name["Registration"], methods)], 2
+        )
+
+    def stop(self, grace: float, linger: Callable[[], None] = lambda: None) -> None:
+        """Unregister, `linger` while kubelet notices, and finish the calls in flight."""
+        self._stop_registrar()
+        if self._service:
+            linger()
+            self._feed.close()
+            self._service.stop(grace)
+            self._service = None
+
+    def report_health(self, devices: DeviceHealth) -> None:
+        self._health = devices
+        self._feed.send(devices)
+
+    def _stop_registrar(self) -> None:
+        if self._registrar:
+            self._registrar.stop()
+        self._registrar, self.registered = None, False
+
+    def _note_status(
+        self, status: registration.RegistrationStatus, context: grpc.ServicerContext
+    ) -> registration.RegistrationStatusResponse:
+        self.registered, self.refusal = status.plugin_registered, status.error or None
+        if status.plugin_registered:
+            log.info("registered with kubelet")
+        self._on_change()
+        return registration.RegistrationStatusResponse()
+
+    def _prepare(
+        self, request: dra.NodePrepareResourcesRequest, context: grpc.ServicerContext
+    ) -> dra.NodePrepareResourcesResponse:
+        response, deadline = dra.NodePrepareResourcesResponse(), time.monotonic() + ANSWER_SECONDS
+        for claim in request.claims:
+            answer = response.claims[claim.uid]
+            try:
+                devices = self._preparer.prepare(ClaimRef(claim.namespace, claim.name, claim.uid), deadline)
+            except Exception as error:
+                answer.error = _message(error)
+                continue
+            for device in devices:
+                answer.devices.add(
+                    request_names=[device.request],
+                    pool_name=self._pool,
+                    device_name=device.name,
+                    cdi_device_ids=[device.cdi_id],
+                    share_id=device.share_id,
+                )
+        return response
+
+    def _unprepare(
+        self, request: dra.NodeUnprepareResourcesRequest, context: grpc.ServicerContext
+    ) -> dra.NodeUnprepareResourcesResponse:
+        response = dra.NodeUnprepareResourcesResponse()
+        for claim in request.claims:
+            answer = response.claims[claim.uid]  # kubelet wants an entry for a success too
+            try:
+                self._preparer.unprepare(ClaimRef(claim.namespace, claim.name, claim.uid))
+            except Exception as error:
+                answer.error = _message(error)
+        return response
+
+    def _watch(
+        self, request: health.NodeWatchResourcesRequest, context: grpc.ServicerContext
+    ) -> Iterator[health.NodeWatchResourcesResponse]:
+        for devices in self._feed.follow(context, HEALTH_REPEAT_SECONDS):
+            yield health.NodeWatchResourcesResponse(
+                devices=[
+                    health.DeviceHealth(
+                        device=health.DeviceIdentifier(pool_name=self._pool, device_name=name),
+                        health=health.UNHEALTHY if fault else health.HEALTHY,
+                        last_updated_time=int(time.time()),
+                        message=fault,
+                    )
+                    for name, fault in devices.items()
+                ]
+            )
+
+
+def _message(error: Exception) -> str:
+    """A fault in one claim, even a bug of ours, fails no other."""
+    if isinstance(error, DraGpuError):
+        return str(error)
+    log.error("unexpected error", exc_info=error)
+    return f"unexpected error in the GPU driver: {error!r}. Its log has the details; please report it."
