@@ -176,7 +176,7 @@ spec:
             - {name: config, mountPath: /etc/dra-gpu, readOnly: true}
             - {name: cdi, mountPath: "/var/run/cdi"}
             - {name: device-plugins, mountPath: "/var/lib/kubelet/device-plugins"}
-            - {name: plugins, mountPath: "/var/lib/kubelet/plugins"}
+            - {name: plugins, mountPath: "/var/lib/kubelet/plugins", mountPropagation: HostToContainer}
             - {name: plugins-registry, mountPath: "/var/lib/kubelet/plugins_registry"}
             - {name: pod-resources, mountPath: "/var/lib/kubelet/pod-resources"}
       volumes:

@@ -57,7 +57,7 @@
   "MIG_STRATEGY" .migStrategy
   "MOFED_ENABLED" .mofedEnabled
   "NVIDIA_CDI_HOOK_PATH" (default (default dict .cdi).nvidiaHookPath .nvidiaCDIHookPath)
-  "GFD_NO_TIMESTAMP" (default dict .gfd).noTimestamp
+  "NVIDIA_DEV_ROOT" .nvidiaDevRoot
 }}
 {{- range $name, $value := $given }}
 {{- if not (or (kindIs "invalid" $value) (eq (toString $value) "")) }}
@@ -71,9 +71,9 @@
 {{- $reasons := dict
   "there are no ComputeDomains" (list "resources.computeDomains" "controller" "altProcDevices" "kubeletPlugin.containers.computeDomains" "kubeletPlugin.metrics.computeDomainHttpEndpoint")
   "admissionPolicies.checkClaims does this without a webhook" (list "webhook")
-  "the driver finds and labels GPU nodes itself" (list "nfd" "gfd.enabled" "gfd.nameOverride" "gfd.namespaceOverride" "gfd.sleepInterval" "gfd.securityContext" "gfd.enableHostNetwork")
+  "the driver finds and labels GPU nodes itself" (list "nfd" "gfd.enabled" "gfd.nameOverride" "gfd.namespaceOverride" "gfd.noTimestamp" "gfd.sleepInterval" "gfd.securityContext" "gfd.enableHostNetwork")
   "the driver picks how GPUs reach a container" (list "compatWithCPUManager" "deviceListStrategy" "deviceIDStrategy" "cdi.featureFlags")
-  "the driver waits for NVML, and says so in its readiness" (list "failOnInitError" "deviceDiscoveryStrategy" "nvidiaDevRoot" "maskNvidiaDriverParams" "kubeletPlugin.containers.init")
+  "the driver waits for NVML, and says so in its readiness" (list "failOnInitError" "deviceDiscoveryStrategy" "maskNvidiaDriverParams" "kubeletPlugin.containers.init")
   "probes and metrics share metrics.port" (list "kubeletPlugin.containers.gpus.healthcheckPort" "kubeletPlugin.metrics.enabled")
   "two pods overlap during an upgrade, so they cannot use the host's network" (list "devicePlugin.enableHostNetwork")
   "mps.enabled is all that MPS needs" (list "mps.root" "mps.enableHostPID" "mps.enableHostNetwork")

@@ -99,7 +99,7 @@ spec:
             {{- include "dra-gpu.machineMounts" $v | nindent 12 }}
             - {name: config, mountPath: /etc/dra-gpu, readOnly: true}
             {{- range $name, $path := $folders }}
-            - {name: {{ $name }}, mountPath: {{ quote $path }}}
+            - {name: {{ $name }}, mountPath: {{ quote $path }}{{ if eq $name "plugins" }}, mountPropagation: HostToContainer{{ end }}}
             {{- end }}
       volumes:
         {{- include "dra-gpu.machineVolumes" $v | nindent 8 }}

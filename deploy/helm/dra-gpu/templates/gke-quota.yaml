@@ -1,5 +1,5 @@
 {{- $v := include "dra-gpu.values" . | fromYaml }}
-{{- $gke := contains "-gke" .Capabilities.KubeVersion.String }}
+{{- $gke := contains "-gke" .Capabilities.KubeVersion.Version }}
 {{- if and $gke (hasPrefix "system-" (toString $v.priorityClassName)) (ne (include "dra-gpu.namespace" .) "kube-system") -}}
 # Outside kube-system, GKE admits critical pods only where a quota covers them.
 apiVersion: v1

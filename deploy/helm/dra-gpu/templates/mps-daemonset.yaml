@@ -31,7 +31,7 @@ spec:
     spec:
       serviceAccountName: {{ include "dra-gpu.fullname" . }}-mps
       automountServiceAccountToken: false
-      # MPS tells its clients apart by process ID.
+      # The MPS server does not start without it.
       hostPID: true
       {{- include "dra-gpu.placement" $v | trim | nindent 6 }}
       {{- with include "dra-gpu.simulation" (list . $v) }}{{ nindent 6 . }}{{ end }}
@@ -47,7 +47,8 @@ spec:
           resources: {{- toYaml $v.mps.resources | nindent 12 }}
           volumeMounts:
             {{- include "dra-gpu.machineMounts" $v | nindent 12 }}
-            - {name: plugins, mountPath: {{ quote $v.pluginsDir }}}
+            # Each daemon's shared memory is a tmpfs in here, which its clients must see too.
+            - {name: plugins, mountPath: {{ quote $v.pluginsDir }}, mountPropagation: Bidirectional}
       volumes:
         {{- include "dra-gpu.machineVolumes" $v | nindent 8 }}
         - {name: plugins, hostPath: {path: {{ quote $v.pluginsDir }}, type: Directory}}

@@ -1,0 +1,276 @@
+"""The chart's RBAC and admission policies, against the real API server. No driver runs."""
+
+import copy
+import json
+
+import pytest
+
+from dra_gpu.sim.cluster.api import ApiError
+from dra_gpu.sim.cluster.driver import in_served_version
+from tests.cluster import manifests
+from tests.cluster.chart import CHART, NAMESPACE, RELEASE
+from tests.waiting import wait_for
+
+OTHER = "other-node"
+OPTIONS = {"retryPods": True, "evictFromFailedGpus": True}
+
+
+@pytest.fixture
+def install(cluster, namespace):
+    """Install the chart with no node to run on. Return a client with a token such as kubelet gives its pods."""
+    api = cluster.api
+    helm = ("helm", f"--namespace={NAMESPACE}")
+
+    def install(values=None):
+        values = json.dumps({"nodeSelector": {"no": "node"}} | (values or {}))
+        cluster.run(*helm, "install", RELEASE, CHART, "--create-namespace", "--values=-", stdin=values)
+        api.create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": OTHER}})
+        holder = api.create(manifests.pod("holder", nodeName=cluster.node_name, serviceAccountName=RELEASE), NAMESPACE)
+        driver = client(api, {"apiVersion": "v1", "kind": "Pod", "name": "holder", "uid": holder["metadata"]["uid"]})
+        wait_until_enforced(cluster, driver)
+        return driver
+
+    yield install
+    cluster.run(*helm, "uninstall", RELEASE, "--ignore-not-found")
+    api.delete("pods", None, NAMESPACE)
+    for pod in namespace.items("pods", fieldSelector=f"spec.nodeName={OTHER}"):
+        namespace.delete(pod, force=True)
+    wait_for(lambda: not api.items("pods", NAMESPACE), "the token's pod to go")
+
+
+def client(api, bound_to=None):
+    request = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {"boundObjectRef": bound_to}}
+    reply = api.request("POST", f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{RELEASE}/token", request)
+    return api.with_token(json.loads(reply)["status"]["token"])
+
+
+def wait_until_enforced(cluster, driver):
+    """Policies take effect a moment after they are stored."""
+    foreign = resource_slice(cluster.api, OTHER)
+    wait_for(lambda: "only the slices" in refusal(driver.create, foreign, dryRun="All"), "the policies", every=0.2)
+    wrong = in_served_version(cluster.api, configured({"kind": "Other"}))
+    wait_for(lambda: refusal(cluster.api.create, wrong, dryRun="All"), "the policies", every=0.2)
+
+
+def refusal(call, *arguments, **options):
+    try:
+        call(*arguments, **options)
+    except ApiError as error:
+        return str(error)
+    return ""
+
+
+def resource_slice(api, node, name="slice", **spec):
+    pool = {"name": node, "generation": 1, "resourceSliceCount": 1}
+    return {
+        "apiVersion": api.resource("ResourceSlice").api_version,
+        "kind": "ResourceSlice",
+        "metadata": {"name": name},
+        "spec": {"driver": manifests.GPU, "nodeName": node, "pool": pool} | spec,
+    }
+
+
+def event(about, host, instance=None):
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": "test-"},
+        "involvedObject": about,
+        "source": {"host": host},
+        "reportingInstance": instance or host,
+    }
+
+
+def evict(api, namespace, name, query=""):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    api.request("POST", f"/api/v1/namespaces/{namespace.name}/pods/{name}/eviction{query}", eviction)
+
+
+def configured(fields, make=manifests.template):
+    parameters = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig"} | fields
+    return make("configured", config=[manifests.opaque(parameters)])
+
+
+def mps(**fields):
+    return {"sharing": {"strategy": "MPS", "mpsConfig": fields}}
+
+
+def check_slices(cluster, driver):
+    api, node = cluster.api, cluster.node_name
+    own = driver.create(resource_slice(api, node))
+    own["spec"]["pool"]["generation"] = 2
+    driver.replace(own)
+    driver.delete("resourceslices", "slice")
+
+    foreign = api.create(resource_slice(api, OTHER, "foreign"))
+    changed = copy.deepcopy(foreign)
+    changed["spec"]["pool"]["generation"] = 2
+    only_own = f"only the slices of node {node}"
+    assert only_own in refusal(driver.create, resource_slice(api, OTHER))
+    assert only_own in refusal(driver.replace, changed)
+    assert only_own in refusal(driver.delete, "resourceslices", "foreign")
+    assert only_own in refusal(driver.create, resource_slice(api, node, nodeName=None, allNodes=True))
+    assert "slices of gpu.nvidia.com" in refusal(driver.create, resource_slice(api, node, driver="nic.example.com"))
+    assert "only to the pool" in refusal(driver.create, resource_slice(api, OTHER, nodeName=node))
+    assert "node (none)" in refusal(client(api).create, resource_slice(api, node))
+    assert api.get("resourceslices", "foreign") == foreign
+
+
+def check_node(cluster, driver):
+    node = cluster.node_name
+    for value in "1", "2", None:
+        metadata = {"labels": {"nvidia.com/gpu.count": value}, "annotations": {"gpu.nvidia.com/status": value}}
+        driver.patch("nodes", node, {"metadata": metadata})
+        counts = {"nvidia.com/gpu": value}
+        driver.patch("nodes/status", node, {"status": {"allocatable": counts, "capacity": counts}})
+
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": "gone", "uid": "1"}
+    for resource, name, change, why in [
+        ("nodes", OTHER, {"metadata": {"labels": {"nvidia.com/gpu.count": "1"}}}, "only node"),
+        ("nodes/status", OTHER, {"status": {"allocatable": {"nvidia.com/gpu": "1"}}}, "only node"),
+        ("nodes", node, {"metadata": {"labels": {"tier": "trusted"}}}, "only the labels"),
+        ("nodes", node, {"metadata": {"labels": {"kubernetes.io/os": None}}}, "only the labels"),
+        ("nodes", node, {"metadata": {"labels": {"nvidia.com/device-plugin.config": "a"}}}, "only the labels"),
+        ("nodes", node, {"metadata": {"labels": {"nvidia.com/gpu.deploy.driver": "false"}}}, "only the labels"),
+        ("nodes/status", node, {"metadata": {"labels": {"tier": "trusted"}}}, "only the labels"),
+        ("nodes", node, {"metadata": {"annotations": {"note": "a"}}}, "only annotations"),
+        ("nodes", node, {"metadata": {"finalizers": ["example.com/stay"]}}, "finalizers"),
+        ("nodes", node, {"metadata": {"ownerReferences": [owner]}}, "owners"),
+        ("nodes", node, {"spec": {"unschedulable": True}}, "spec"),
+        ("nodes/status", node, {"status": {"allocatable": {"cpu": "999"}}}, "only capacity and allocatable"),
+        ("nodes/status", node, {"status": {"conditions": None}}, "only capacity and allocatable"),
+    ]:
+        assert why in refusal(driver.patch, resource, name, change), change
+
+
+def check_events(cluster, driver):
+    node = cluster.node_name
+    pod = {"kind": "Pod", "name": "any", "namespace": "default"}
+    driver.create(event({"kind": "Node", "name": node}, node))
+    driver.create(event(pod, node))
+    assert "only as node" in refusal(driver.create, event(pod, OTHER, node))
+    assert "only as node" in refusal(driver.create, event(pod, node, OTHER))
+    assert "only about" in refusal(driver.create, event({"kind": "Node", "name": OTHER}, node))
+    assert "only about" in refusal(driver.create, event(pod | {"kind": "Secret"}, node))
+
+
+def check_pods(cluster, driver, namespace):
+    namespace.create(manifests.pod("foreign", nodeName=OTHER), manifests.pod("own", nodeName=cluster.node_name))
+    retry = {"metadata": {"annotations": {"gpu.nvidia.com/retry": "1"}}}
+    driver.patch("pods", "own", retry, namespace.name)
+    assert "only the pods of node" in refusal(driver.patch, "pods", "foreign", retry, namespace.name)
+    for change in [
+        {"metadata": {"annotations": {"note": "a"}}},
+        {"metadata": {"labels": {"app": "a"}}},
+        {"metadata": {"finalizers": ["example.com/stay"]}},
+        {"spec": {"activeDeadlineSeconds": 1}},
+    ]:
+        assert "only the annotation" in refusal(driver.patch, "pods", "own", change, namespace.name), change
+
+    # The policy finds the pod in a cache, which follows a moment behind.
+    wait_for(lambda: refusal(evict, driver, namespace, "foreign", "?dryRun=All"), "the policy to see the pod")
+    assert "evict only the pods of node" in refusal(evict, driver, namespace, "foreign")
+    evict(driver, namespace, "own")
+    namespace.wait_gone("own")
+    evict(cluster.api, namespace, "foreign")
+
+
+def check_claim_configs(cluster):
+    def verdict(manifest):
+        return refusal(cluster.api.create, in_served_version(cluster.api, manifest), dryRun="All")
+
+    slicing = {"strategy": "TimeSlicing"}
+    for fields in [
+        {},
+        {"sharing": None},
+        {"sharing": slicing},
+        {"sharing": slicing | {"timeSlicingConfig": {"interval": "Long"}}},
+        {"kind": "MigDeviceConfig", **mps()},
+        mps(defaultActiveThreadPercentage=100, defaultPinnedDeviceMemoryLimit="10Gi", multiUser=True),
+        mps(defaultPinnedDeviceMemoryLimit=2**30, defaultPerDevicePinnedMemoryLimit={"0": "1Gi"}),
+    ]:
+        assert verdict(configured(fields)) == ""
+    others = {"opaque": {"driver": "nic.example.com", "parameters": {"kind": "NicConfig"}}}
+    assert verdict(manifests.claim("other-driver", config=[others])) == ""
+
+    for fields, why in [
+        ({"apiVersion": "gpu.resource.nvidia.com/v1alpha1"}, "apiVersion must be resource.nvidia.com/v1beta1"),
+        ({"kind": "GPUConfig"}, "kind must be GpuConfig or MigDeviceConfig"),
+        ({"strategy": "MPS"}, "parameters has an unknown field"),
+        ({"sharing": "MPS"}, "sharing must be an object"),
+        ({"sharing": {}}, "strategy must be TimeSlicing or MPS"),
+        ({"sharing": {"strategy": "mps"}}, "strategy must be TimeSlicing or MPS"),
+        ({"sharing": slicing | {"replicas": 4}}, "sharing has an unknown field"),
+        ({"sharing": slicing | {"mpsConfig": {}}}, "mpsConfig with MPS"),
+        ({"sharing": slicing | {"timeSlicingConfig": {"interval": "long"}}}, "Default, Short, Medium or Long"),
+        (mps(memoryLimit="1Gi"), "mpsConfig has an unknown field"),
+        (mps(defaultActiveThreadPercentage=101), "from 0 to 100"),
+        (mps(defaultActiveThreadPercentage="50%"), "from 0 to 100"),
+        (mps(defaultPinnedDeviceMemoryLimit="10GB"), "at least 1Mi"),
+        (mps(defaultPinnedDeviceMemoryLimit=10), "at least 1Mi"),
+    ]:
+        for make in manifests.template, manifests.claim:
+            assert why in verdict(configured(fields, make)), fields
+    config = [{"opaque": {"driver": manifests.GPU, "parameters": {"kind": "GpuConfig"}}}]
+    wrong_class = manifests.claim("wrong") | {"kind": "DeviceClass", "spec": {"config": config}}
+    assert "apiVersion must be" in verdict(wrong_class)
+
+
+@pytest.mark.parametrize(
+    "version",
+    [
+        "1.34",
+        pytest.param("1.33", marks=[pytest.mark.cluster(version="1.33"), pytest.mark.long]),
+        pytest.param("1.32", marks=[pytest.mark.cluster(version="1.32"), pytest.mark.long]),
+    ],
+)
+def test_the_policies_pass_what_is_right_and_name_what_is_wrong(version, cluster, namespace, install):
+    driver = install(OPTIONS)
+    check_slices(cluster, driver)
+    check_node(cluster, driver)
+    check_events(cluster, driver)
+    check_pods(cluster, driver, namespace)
+    check_claim_configs(cluster)
+
+
+def test_by_default_the_token_has_only_the_documented_rights(cluster, install):
+    driver = install()
+
+    def rights(api):
+        review = {"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectRulesReview", "metadata": {}}
+        rules = api.create(review | {"spec": {"namespace": NAMESPACE}})["status"]["resourceRules"]
+        found = {name: sorted(rule["verbs"]) for rule in rules for name in rule["resources"]}
+        return {name: verbs for name, verbs in found.items() if not name.startswith("selfsubject")}
+
+    assert rights(driver) == {
+        "events": ["create"],
+        "nodes": ["get", "list", "patch", "watch"],
+        "nodes/status": ["patch"],
+        "pods": ["list", "watch"],
+        "resourceclaims": ["get"],
+        "resourceslices": ["create", "delete", "list", "update", "watch"],
+    }
+
+
+def test_another_charts_device_classes_are_left_alone_or_adopted(cluster, install):
+    api = cluster.api
+    owner = {"meta.helm.sh/release-name": "nvidia-dra-driver-gpu", "meta.helm.sh/release-namespace": "nvidia"}
+    metadata = {"name": manifests.GPU, "annotations": owner, "labels": {"app.kubernetes.io/managed-by": "Helm"}}
+    theirs = api.create({"apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass", "metadata": metadata, "spec": {}})
+
+    def owners():
+        classes = [item["metadata"] for item in api.items("deviceclasses")]
+        return {each["name"]: each["annotations"]["meta.helm.sh/release-name"] for each in classes}
+
+    def upgrade(*flags):
+        return cluster.run("helm", "upgrade", RELEASE, CHART, f"--namespace={NAMESPACE}", "--reuse-values", *flags)
+
+    install()
+    assert "DeviceClass gpu.nvidia.com is left to its owner" in upgrade().stdout
+    assert api.get("deviceclasses", manifests.GPU) == theirs
+    assert owners()[manifests.MIG] == owners()[manifests.SHARE] == RELEASE
+
+    upgrade("--set=nvidiaDeviceClasses=adopt", "--take-ownership", "--force-conflicts")
+    upgrade("--set=nvidiaDeviceClasses=auto")
+    assert owners() == dict.fromkeys([manifests.GPU, manifests.MIG, manifests.SHARE], RELEASE)
+    assert api.get("deviceclasses", manifests.GPU)["metadata"]["uid"] == theirs["metadata"]["uid"]

@@ -1,0 +1,233 @@
+"""What Helm makes of the chart. These need Helm, but no cluster."""
+
+import json
+import os
+import re
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+from dra_gpu.sim.cluster.components import install_programs
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "deploy/helm/dra-gpu"
+# Values as people have them for NVIDIA's DRA chart, and for the device plugin's.
+DRA_VALUES = """
+nvidiaDriverRoot: /run/nvidia/driver
+gpuResourcesEnabledOverride: true
+logVerbosity: "6"
+consumableShares: 4
+featureGates: {DynamicMIG: true, MPSSupport: true, TimeSlicingSettings: true}
+resources: {gpus: {enabled: true}, computeDomains: {enabled: false}}
+controller: {priorityClassName: ""}
+webhook: {enabled: true}
+kubeletPlugin:
+  kubeletPluginsDirectoryPath: /var/lib/k0s/kubelet/plugins/
+  kubeletRegistrarDirectoryPath: /var/lib/k0s/kubelet/plugins_registry
+  metrics: {gpuHttpEndpoint: ":9400"}
+  nodeSelector: {pool: gpu}
+  tolerations: [{operator: Exists}]
+  updateStrategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 100%}}
+  containers:
+    gpus:
+      env: [{name: ADDITIONAL_XIDS_TO_IGNORE, value: "109"}]
+      resources: {limits: {memory: 1Gi}}
+"""
+DEVICE_PLUGIN_VALUES = """
+nvidiaDriverRoot: null
+runtimeClassName: nvidia
+migStrategy: mixed
+compatWithCPUManager: true
+deviceListStrategy: volume-mounts
+gdsEnabled: true
+mofedEnabled: null
+gfd: {enabled: true}
+nfd: {worker: {tolerations: []}}
+mps: {root: /run/nvidia/mps}
+resources: {limits: {cpu: 1}}
+devicePlugin: {containers: {main: {env: [{name: NVIDIA_VISIBLE_DEVICES, value: all}]}}}
+config:
+  default: plain
+  map:
+    plain: "version: v1"
+    sliced: {sharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 4}]}}}
+"""
+
+
+def run(*command, stdin=""):
+    path = os.pathsep.join([*map(str, install_programs().folders), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, "KUBECONFIG": os.devnull}
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=environment)
+
+
+def template(values, *flags, version="1.34.0"):
+    return run("helm", "template", "dra-gpu", CHART, f"--kube-version={version}", "-f", "-", *flags, stdin=values)
+
+
+def render(values="", *flags, **options):
+    result = template(values, *flags, **options)
+    assert result.returncode == 0, result.stderr
+    return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(result.stdout) if item}
+
+
+def pod_of(objects, name="dra-gpu"):
+    return objects["DaemonSet", name]["spec"]["template"]["spec"]
+
+
+def variables(objects):
+    entries = pod_of(objects)["containers"][0]["env"]
+    assert len({entry["name"] for entry in entries}) == len(entries)
+    return {entry["name"]: entry.get("value") for entry in entries}
+
+
+def test_the_plain_manifests_are_the_charts_defaults():
+    result = run(ROOT / "deploy/render-manifests")
+    assert result.stdout == (ROOT / "deploy/manifests/dra-gpu.yaml").read_text(), (
+        f"run: deploy/render-manifests > deploy/manifests/dra-gpu.yaml\n{result.stderr}"
+    )
+
+
+def test_chart_and_package_have_one_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert chart["version"] == chart["appVersion"] == version
+
+
+def test_the_install_page_lists_exactly_the_values_of_the_schema():
+    def paths(schema, prefix=""):
+        for name, value in schema["properties"].items():
+            if "description" not in value:  # those of NVIDIA's charts and of Helm have one
+                yield from paths(value, f"{prefix}{name}.") if "properties" in value else [prefix + name]
+
+    table = (ROOT / "docs/install.md").read_text().split("\n## Values\n")[1].split("\n#")[0]
+    listed = [name for cell in re.findall(r"^\| (.*?) \|", table, re.M) for name in re.findall(r"`(.*?)`", cell)]
+    assert sorted(listed) == sorted(paths(json.loads((CHART / "values.schema.json").read_text())))
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ("nvidiaDriverRot: /", "nvidiaDriverRot"),
+        ("nvidiaDriverRoot: run/nvidia/driver", "nvidiaDriverRoot"),
+        ("legacy: {mode: plugin}", "legacy/mode"),
+        ("mig: {dynamic: 'yes'}", "mig/dynamic"),
+        ("metrics: {port: 70000}", "metrics/port"),
+        ("simulation: {gpus: 'h1000:8'}", "simulation/gpus"),
+        ("resources: {limits: {memory: 1 GB}}", "resources/limits/memory"),
+        ("kubeletPlugin: {toleration: []}", "toleration"),
+        ("config: {name: mine, map: {default: ''}}", "config.name and config.map"),
+        ("config: {default: large, map: {small: ''}}", "config.default"),
+        ("serviceAccount: {create: false}", "serviceAccount.name"),
+        ("resources: {gpus: {enabled: false}}", "resources.gpus.enabled"),
+        ("{retryPods: true, admissionPolicies: {confineDriver: false}}", "retryPods needs"),
+        ("{evictFromFailedGpus: true, admissionPolicies: {confineDriver: false}}", "evictFromFailedGpus needs"),
+        ("{legacy: {mode: extendedResource}, resourceApiVersion: resource.k8s.io/v1beta1}", "legacy.mode"),
+    ],
+)
+def test_a_wrong_value_is_named(values, named):
+    result = template(values)
+    assert result.returncode != 0
+    assert named in result.stderr
+
+
+def test_values_for_nvidias_dra_chart_take_effect():
+    objects = render(DRA_VALUES)
+    pod = pod_of(objects)
+    assert "--driver-root=/host-root/run/nvidia/driver" in pod["containers"][0]["args"]
+    assert pod["containers"][0]["resources"] == {"limits": {"memory": "1Gi"}}
+    assert (pod["nodeSelector"]["pool"], pod["tolerations"]) == ("gpu", [{"operator": "Exists"}])
+    strategy = objects["DaemonSet", "dra-gpu"]["spec"]["updateStrategy"]
+    assert strategy["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": "100%"}
+    assert objects["DaemonSet", "dra-gpu-mps"]["spec"]["updateStrategy"] == {"type": "OnDelete"}
+    assert pod_of(objects, "dra-gpu-mps")["automountServiceAccountToken"] is False
+    expected = {
+        "ADDITIONAL_XIDS_TO_IGNORE": "109",
+        "CONSUMABLE_SHARES": "4",
+        "HTTP_ENDPOINT": ":9400",
+        "KUBELET_PLUGINS_DIRECTORY_PATH": "/var/lib/k0s/kubelet/plugins",
+        "LOG_VERBOSITY": "6",
+        "MIG_DEFAULT": "dynamic",
+        "POD_RESOURCES_SOCKET": "/var/lib/k0s/kubelet/pod-resources/kubelet.sock",
+    }
+    assert expected.items() <= variables(objects).items()
+
+
+def test_values_for_the_device_plugins_chart_take_effect():
+    objects = render(DEVICE_PLUGIN_VALUES)
+    expected = {"MIG_STRATEGY": "mixed", "GDS_ENABLED": "true", "DEFAULT_CONFIG": "plain"}
+    assert (expected | {"NVIDIA_VISIBLE_DEVICES": "void"}).items() <= variables(objects).items()
+    assert "MOFED_ENABLED" not in variables(objects)
+    assert "--host-driver-root=/" in pod_of(objects)["containers"][0]["args"]
+    given = yaml.safe_load(DEVICE_PLUGIN_VALUES)["config"]["map"]
+    files = objects["ConfigMap", "dra-gpu"]["data"]
+    assert (files["plain"], yaml.safe_load(files["sliced"])) == (given["plain"], given["sliced"])
+
+
+@pytest.mark.parametrize(
+    ("values", "ignored"),
+    [
+        ("", ""),
+        (DEVICE_PLUGIN_VALUES, "compatWithCPUManager deviceListStrategy gfd.enabled mps.root nfd"),
+        (
+            DRA_VALUES,
+            "controller featureGates.TimeSlicingSettings gpuResourcesEnabledOverride resources.computeDomains webhook",
+        ),
+    ],
+    ids=["defaults", "device-plugin", "dra"],
+)
+def test_the_notes_name_each_value_without_effect(values, ignored, tmp_path):
+    # `helm template` prints no notes, so a copy of the chart puts them in an object.
+    run("cp", "-r", CHART, tmp_path / "chart")
+    wrapper = 'notes: {{ include "dra-gpu/templates/NOTES.txt" . | toJson }}\n'
+    (tmp_path / "chart/templates/notes.yaml").write_text(wrapper)
+    flags = ("--kube-version=1.34.0", "--show-only=templates/notes.yaml", "-f", "-")
+    notes = yaml.safe_load(run("helm", "template", tmp_path / "chart", *flags, stdin=values).stdout)["notes"]
+    assert sorted(re.findall(r"^  ([\w.]+): ", notes, re.M)) == ignored.split()
+
+
+@pytest.mark.parametrize(
+    ("values", "mode", "resource"),
+    [
+        ("", None, None),
+        ("legacy: {mode: off}", "off", None),
+        ("devicePlugin: {enabled: false}", "off", None),
+        ("legacy: {mode: extendedResource}", "extendedResource", "nvidia.com/gpu"),
+    ],
+)
+def test_the_class_answers_to_the_legacy_name_only_instead_of_the_shim(values, mode, resource):
+    objects = render(values)
+    assert variables(objects).get("LEGACY_MODE") == mode
+    assert objects["DeviceClass", "gpu.nvidia.com"]["spec"].get("extendedResourceName") == resource
+
+
+def test_a_changed_config_leaves_the_pods_alone():
+    assert pod_of(render("config: {map: {default: {gpus: [{shares: 4}]}}}")) == pod_of(render())
+
+
+def test_pods_do_not_overlap_where_kubelet_cannot_take_it():
+    objects = render("resourceApiVersion: resource.k8s.io/v1beta1", version="1.32.3")
+    assert objects["DaemonSet", "dra-gpu"]["spec"]["updateStrategy"]["rollingUpdate"]["maxSurge"] == 0
+    assert "POD_UID" not in variables(objects)
+
+
+def test_every_right_to_write_has_a_policy():
+    objects = render("{retryPods: true, evictFromFailedGpus: true}")
+    rules = objects["ClusterRole", "dra-gpu"]["rules"]
+    written = {name for rule in rules if set(rule["verbs"]) - {"get", "list", "watch"} for name in rule["resources"]}
+    policies = [item["spec"] for (kind, _), item in objects.items() if kind == "ValidatingAdmissionPolicy"]
+    guards = [spec["matchConstraints"]["resourceRules"][0] for spec in policies if spec["failurePolicy"] == "Fail"]
+    assert written == {name for rule in guards for name in rule["resources"]}
+
+
+def test_platforms_get_what_they_need_and_others_do_not():
+    extras = {("ResourceQuota", "dra-gpu"), ("RoleBinding", "dra-gpu-privileged"), ("PodMonitor", "dra-gpu")}
+    flags = ("--api-versions=security.openshift.io/v1", "--set=metrics.podMonitor.enabled=true")
+    assert render("", *flags, version="v1.34.1-gke.100").keys() - render().keys() == extras
+
+
+def test_nvidias_classes_can_be_left_out():
+    classes = [name for kind, name in render("nvidiaDeviceClasses: skip") if kind == "DeviceClass"]
+    assert classes == ["shared.gpu.nvidia.com"]
