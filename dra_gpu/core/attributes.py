@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from dra_gpu import DRIVER_NAME
 from dra_gpu.core import slice_limits
 from dra_gpu.core.counters import engines, total_engines
 from dra_gpu.core.gpu import Gpu, Inventory, MigProfile, Placement
@@ -13,7 +14,7 @@ from dra_gpu.core.portions import Share
 from dra_gpu.core.quantity import MIB, format_bytes, format_count
 from dra_gpu.core.view import NodeView
 
-DRIVER = "gpu.nvidia.com"
+DRIVER = DRIVER_NAME  # also the domain under which CEL finds the names that have none
 
 # As the API spells them: {"type": {"string": "gpu"}}, {"memory": {"value": "80Gi"}}.
 Fields = dict[str, dict[str, Any]]
@@ -38,6 +39,7 @@ class Describer:
         self._menu = menu
         self._board = _board(gpu, inventory)
         self._profiles = _supported_profiles(gpu)
+        self._on_demand: dict[int, tuple[Fields, Fields]] = {}  # by profile ID: every placement is described alike
         self._unpartitioned = _typed(
             uuid=gpu.uuid,
             index=gpu.index,
@@ -45,12 +47,22 @@ class Describer:
             pcieBusID=gpu.pci_bus_id,
             gpuModuleID=gpu.module_id or None,
             nvlinkDomain=nvlink_domain,
-            unifiedMemory=gpu.memory_bytes is None,
+            # A lost GPU has no memory size either, but then it reports nothing else.
+            unifiedMemory=gpu.memory_bytes is None and gpu.compute_capability is not None,
             migCapable=gpu.mig is not None,
         )
 
     def describe(self, device: Device) -> tuple[Fields, Fields]:
         """Its attributes and its capacities."""
+        if device.profile is None or device.instance:
+            attributes, capacity = self._fields(device)
+        elif (known := self._on_demand.get(device.profile.id)) is not None:
+            attributes, capacity = known
+        else:
+            attributes, capacity = self._on_demand[device.profile.id] = self._fields(device)
+        return _copy(attributes), _copy(capacity)
+
+    def _fields(self, device: Device) -> tuple[Fields, Fields]:
         portion = device.portion
         if device.profile and portion.partition:
             attributes, capacity, extras = self._partition(device, device.profile, portion.partition.placement)
@@ -61,7 +73,7 @@ class Describer:
         # Only a static partition that covers most of a GPU can reach the limit. It loses extras, then memory slices.
         capacity = dict(list(capacity.items())[: slice_limits.ATTRIBUTES_AND_CAPACITIES - len(attributes)])
         attributes |= list(extras.items())[: slice_limits.ATTRIBUTES_AND_CAPACITIES - len(attributes) - len(capacity)]
-        return {name: value.copy() for name, value in attributes.items()}, capacity
+        return attributes, capacity
 
     def _whole(self) -> tuple[Fields, Fields]:
         gpu = self._menu.gpu
@@ -156,6 +168,10 @@ def _typed(**values: str | int | None) -> Fields:
             cut = value.encode(errors="replace")[: slice_limits.STRING_BYTES]
             fields[name] = {"string": cut.decode(errors="ignore")}
     return fields
+
+
+def _copy(fields: Fields) -> Fields:
+    return {name: value.copy() for name, value in fields.items()}
 
 
 def _memory(size: int | None) -> Fields:

@@ -36,7 +36,7 @@ def _partitions(menus: Sequence[Menu], mig_order: MigOrder) -> list[list[Device]
     """Smallest profile first, so that "at least N GiB" takes no more than it must."""
     runs: dict[tuple[int, int, str], list[tuple[tuple[int, ...], Device]]] = {}
     for position, menu in enumerate(menus):
-        single_slices = {placement for profile, placement in menu.room.slots if _is_smallest(profile, menu)}
+        single_slices = _single_slices(menu)
         for device in menu.devices:
             profile, partition = device.profile, device.portion.partition
             if profile is None or partition is None:
@@ -47,18 +47,20 @@ def _partitions(menus: Sequence[Menu], mig_order: MigOrder) -> list[list[Device]
             elif mig_order == "spread":
                 # Every profile tries slice 0 of each GPU first, so a claim starts on an empty GPU if there is one.
                 rank = (1, placement.start, position, 0)
+            elif profile.compute_slices == 1:
+                rank = (1, 0, position, -placement.start)  # from the top: the largest profiles must start at 0
             else:
-                # Small partitions fill a GPU from the top, large ones from the bottom, where the largest must start.
-                start = -placement.start if profile.compute_slices == 1 else placement.start
-                rank = (1, _wastes_compute(profile, placement, single_slices), position, start)
+                rank = (1, _wastes_compute(profile, placement, single_slices), position, placement.start)
             size = (device.instance or profile).compute_slices
             key = (profile.memory_bytes, size, profile_name(profile, device.instance))
             runs.setdefault(key, []).append((rank, device))
     return [[device for _, device in sorted(runs[key], key=lambda ranked: ranked[0])] for key in sorted(runs)]
 
 
-def _is_smallest(profile: MigProfile, menu: Menu) -> bool:
-    return menu.gpu.mig is not None and all(profile.memory_bytes <= p.memory_bytes for p in menu.gpu.mig.profiles)
+def _single_slices(menu: Menu) -> set[Placement]:
+    """Where the smallest partitions can go."""
+    smallest = min((placement.size for _, placement in menu.room.slots), default=0)
+    return {placement for _, placement in menu.room.slots if placement.size == smallest}
 
 
 def _wastes_compute(profile: MigProfile, placement: Placement, single_slices: set[Placement]) -> bool:

@@ -1,12 +1,13 @@
 """The devices that one GPU offers to claims, and the counters by which they exclude each other."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from dra_gpu.core import slice_limits
 from dra_gpu.core.counters import Room, room_on
-from dra_gpu.core.gpu import ComputeInstance, Gpu, MigProfile, Placement
+from dra_gpu.core.gpu import ComputeInstance, Gpu, Mig, MigProfile, Placement
 from dra_gpu.core.portions import Partition, Portion, Share
 from dra_gpu.core.quantity import MIB
 from dra_gpu.core.view import Features, GpuPolicy
@@ -95,7 +96,7 @@ def _why_static(blank: Menu, features: Features) -> str | None:
 
 
 def _why_unshared(gpu: Gpu, policy: GpuPolicy, features: Features, dynamic: bool) -> str | None:
-    if not _can_be_whole(gpu, dynamic):
+    if not _can_be_whole(gpu.mig, dynamic):
         return "the GPU is in MIG mode. Turn that off, or share its partitions through one claim each."
     if policy.shares != "memory":
         return None
@@ -143,8 +144,7 @@ def _unusable(menu: Menu) -> list[str]:
     return reasons
 
 
-def _can_be_whole(gpu: Gpu, dynamic: bool) -> bool:
-    mig = gpu.mig
+def _can_be_whole(mig: Mig | None, dynamic: bool) -> bool:
     return mig is None or not mig.enabled or (dynamic and mig.switchable and not mig.instances)
 
 
@@ -156,29 +156,35 @@ def _shares(gpu: Gpu, policy: GpuPolicy) -> list[Share]:
 
 
 def _compose(blank: Menu, dynamic: bool, shares: list[Share]) -> Menu:
+    devices, counters, room = _contents(blank.name, blank.gpu.uuid, blank.gpu.mig, dynamic, tuple(shares))
+    return replace(blank, devices=devices, counters=counters, room=room)
+
+
+@functools.lru_cache(maxsize=256)  # asked for at every grant, and changed only by an administrator
+def _contents(
+    gpu_name: str, uuid: str, mig: Mig | None, dynamic: bool, shares: tuple[Share, ...]
+) -> tuple[tuple[Device, ...], Mapping[str, int], Room]:
     """A share takes 1 of every memory slice's counter; anything else takes all of each one that it covers."""
-    gpu = blank.gpu
-    room = room_on(gpu.mig) if gpu.mig and dynamic else Room()
+    room = room_on(mig) if mig and dynamic else Room()
     full = max(1, len(shares))
     everywhere = [f"memory-slice-{index}" for index in room.memory_slices] or (["gpu"] if shares else [])
     devices = []
-    if _can_be_whole(gpu, dynamic):
-        devices.append(Device(blank.name, Portion(gpu.uuid), dynamic, consumes=dict.fromkeys(everywhere, full)))
+    if _can_be_whole(mig, dynamic):
+        devices.append(Device(gpu_name, Portion(uuid), dynamic, consumes=dict.fromkeys(everywhere, full)))
     for share in shares:
-        name = f"{blank.name}-share-" + ("memory" if share.slot is None else f"{share.slot}-of-{share.total}")
-        devices.append(Device(name, Portion(gpu.uuid, share=share), dynamic, consumes=dict.fromkeys(everywhere, 1)))
-    devices += _administrators_partitions(blank)
+        name = f"{gpu_name}-share-" + ("memory" if share.slot is None else f"{share.slot}-of-{share.total}")
+        devices.append(Device(name, Portion(uuid, share=share), dynamic, consumes=dict.fromkeys(everywhere, 1)))
+    devices += _administrators_partitions(gpu_name, uuid, mig)
     for profile, placement in room.slots:
         consumes = {f"memory-slice-{index}": full for index in placement.slices if index in room.memory_slices}
         consumes |= {limit.name: limit.cost[profile.id] for limit in room.limits if limit.cost.get(profile.id)}
-        name = _partition_name(blank.name, profile.name, profile.id, placement)
-        devices.append(Device(name, Portion(gpu.uuid, Partition(profile.id, placement)), True, profile, None, consumes))
+        name = _partition_name(gpu_name, profile.name, profile.id, placement)
+        devices.append(Device(name, Portion(uuid, Partition(profile.id, placement)), True, profile, None, consumes))
     counters = dict.fromkeys(everywhere, full) | {limit.name: limit.value for limit in room.limits}
-    return replace(blank, devices=tuple(devices), counters=counters, room=room)
+    return tuple(devices), counters, room
 
 
-def _administrators_partitions(blank: Menu) -> list[Device]:
-    mig = blank.gpu.mig
+def _administrators_partitions(gpu_name: str, uuid: str, mig: Mig | None) -> list[Device]:
     if mig is None or not mig.enabled:
         return []
     devices = []
@@ -186,11 +192,11 @@ def _administrators_partitions(blank: Menu) -> list[Device]:
         if (profile := mig.profile(instance.profile_id)) is None:
             continue
         for compute in sorted(instance.compute_instances, key=lambda compute: compute.id):
-            name = _partition_name(blank.name, profile_name(profile, compute), profile.id, instance.placement)
+            name = _partition_name(gpu_name, profile_name(profile, compute), profile.id, instance.placement)
             partition = Partition(profile.id, instance.placement)
             if compute.compute_slices < profile.compute_slices:
                 name, partition = f"{name}-{compute.id}", replace(partition, compute_instance=compute.id)
-            devices.append(Device(name, Portion(blank.gpu.uuid, partition), False, profile, compute))
+            devices.append(Device(name, Portion(uuid, partition), False, profile, compute))
     return devices
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dra_gpu import DRIVER_NAME
 from dra_gpu.core import slice_limits
-from dra_gpu.core.attributes import DRIVER, Describer, Fields, nvlink_domain_names
+from dra_gpu.core.attributes import Describer, Fields, nvlink_domain_names
 from dra_gpu.core.device_order import MigOrder
 from dra_gpu.core.devices import menus as menus_of
 from dra_gpu.core.hiding import Reason, hidden_devices
@@ -55,7 +56,7 @@ def slice_specs(
         if entries and slice_limits.checks_wrong_device(features):
             entries = _placeholders(entries, number, published - len(page.devices), features) + entries
         spec = {
-            "driver": DRIVER,
+            "driver": DRIVER_NAME,
             "nodeName": node_name,
             "pool": {"name": node_name, "resourceSliceCount": len(pages)},
             "devices": [_in_version(entry, features) for entry in entries],
@@ -86,7 +87,8 @@ def _counters(values: Mapping[str, int]) -> Fields:
 
 
 def _taint(reason: Reason, evict: bool) -> Json:
-    taint = {"key": f"{DRIVER}/{reason.kind}", "effect": "NoExecute" if evict and reason.failed else "NoSchedule"}
+    effect = "NoExecute" if evict and reason.failed else "NoSchedule"
+    taint = {"key": f"{DRIVER_NAME}/{reason.kind}", "effect": effect}
     return taint | {"value": reason.value} if reason.value else taint
 
 

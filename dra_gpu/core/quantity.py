@@ -1,5 +1,6 @@
 """Kubernetes quantities, read exactly and written as the API server would write them."""
 
+import functools
 import re
 from fractions import Fraction
 
@@ -29,6 +30,7 @@ def parse_quantity(text: str) -> Fraction:
     return Fraction(match["number"]) * scale
 
 
+@functools.lru_cache(maxsize=256)  # a node's slices hold thousands of quantities, and few different ones
 def format_count(count: int) -> str:
     return _shorten(count, 1000, _DECIMAL)
 
