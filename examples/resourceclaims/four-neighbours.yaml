@@ -1,5 +1,5 @@
-# Four GPUs under one PCIe root complex, so that traffic between them stays off the link between CPUs.
-# The pod stays Pending on machines that have fewer than four GPUs under any root.
+# Four GPUs on one NUMA node, so that traffic between them stays off the link between CPUs.
+# For closer neighbours, match resource.kubernetes.io/pcieRoot; on most servers only one or two GPUs share a root.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -13,7 +13,7 @@ spec:
             deviceClassName: gpu.nvidia.com
             count: 4
       constraints:
-        - matchAttribute: resource.kubernetes.io/pcieRoot
+        - matchAttribute: resource.kubernetes.io/numaNode
 ---
 apiVersion: v1
 kind: Pod

@@ -1,4 +1,5 @@
-# Two MIG partitions of one GPU, one for each container. docs/mig.md says when the scheduler refuses this form.
+# Two MIG partitions of one GPU. Each alternative names a GPU, because the scheduler can refuse the shorter form,
+# `matchAttribute: gpu.nvidia.com/parentUUID`, while a GPU is free (see docs/mig.md). List up to eight.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -7,20 +8,24 @@ spec:
   spec:
     devices:
       requests:
-        - name: small
-          exactly:
-            deviceClassName: mig.nvidia.com
-            selectors:
-              - cel:
-                  expression: device.attributes['gpu.nvidia.com'].profile == '1g.10gb'
-        - name: large
-          exactly:
-            deviceClassName: mig.nvidia.com
-            selectors:
-              - cel:
-                  expression: device.attributes['gpu.nvidia.com'].profile == '3g.40gb'
-      constraints:
-        - matchAttribute: gpu.nvidia.com/parentUUID
+        - name: pair
+          firstAvailable:
+            - name: on-0
+              deviceClassName: mig.nvidia.com
+              count: 2
+              selectors:
+                - cel:
+                    expression: |
+                      device.attributes['gpu.nvidia.com'].profile == '3g.40gb' &&
+                      device.attributes['gpu.nvidia.com'].parentIndex == 0
+            - name: on-1
+              deviceClassName: mig.nvidia.com
+              count: 2
+              selectors:
+                - cel:
+                    expression: |
+                      device.attributes['gpu.nvidia.com'].profile == '3g.40gb' &&
+                      device.attributes['gpu.nvidia.com'].parentIndex == 1
 ---
 apiVersion: v1
 kind: Pod
@@ -31,17 +36,11 @@ spec:
     - name: gpu
       resourceClaimTemplateName: mig-same-gpu
   containers:
-    - name: small
+    - name: main
       image: ubuntu:24.04
       command: [sh, -ec, "trap 'exit 0' TERM; nvidia-smi -L; sleep 86400 & wait"]
       resources:
         claims:
-          - {name: gpu, request: small}
-    - name: large
-      image: ubuntu:24.04
-      command: [sh, -ec, "trap 'exit 0' TERM; nvidia-smi -L; sleep 86400 & wait"]
-      resources:
-        claims:
-          - {name: gpu, request: large}
+          - name: gpu
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
