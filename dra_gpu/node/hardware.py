@@ -115,8 +115,7 @@ class Hardware:
     def busy(self, portion: Portion) -> bool:
         """Whether NVML lists a process there. False where it keeps no list, and for a GPU that is lost."""
         with self._records.reading() as picture:
-            replaced = picture.survey and not picture.survey.problem and not picture.incomplete
-            if replaced and portion.gpu_uuid not in picture.gpus:
+            if picture.is_gone(portion.gpu_uuid):
                 return False
         return bool(self._request("list the processes on", "busy", portion.gpu_uuid, portion.partition))
 
@@ -172,7 +171,7 @@ def _named(partition: Partition) -> str:
 
 
 def _explained(failure: Failure) -> str:
-    if failure.message.endswith("."):
+    if failure.explained:
         return failure.message
     remedy = REMEDIES.get(failure.message.rpartition(" ")[2], "If that lasts, see `nvidia-smi -q` on the node.")
     return f"{failure.message}. {remedy}"

@@ -45,9 +45,31 @@ def test_every_model_is_found_with_its_profile_names(rig):
     gpus = dict(zip(MODELS, state.inventory.gpus, strict=True))
     for name, gpu in gpus.items():
         assert {p.name for p in (gpu.mig.profiles if gpu.mig else ())} == {p.name for p in MODELS[name].profiles}
-    assert [name for name, gpu in gpus.items() if gpu.mig and gpu.mig.switchable] == ["h100", "h200", "b200", "rtxpro6000"]
-    assert (gpus["gb10"].memory_bytes, gpus["gb10"].pci_bus_id) == (None, "000f:01:00.0")
+    assert [name for name, gpu in gpus.items() if gpu.mig and gpu.mig.switchable] == [
+        "h100",
+        "h200",
+        "b200",
+        "rtxpro6000",
+    ]
+    assert gpus["gb10"].memory_bytes is None
     assert (gpus["rtx4090"].brand, gpus["t4"].mig) == ("GeForce", None)
+
+
+def test_a_pci_domain_is_spelt_as_in_sysfs(rig):
+    assert discover(rig.create("gb10:1").machine).inventory.gpus[0].pci_bus_id == "000f:01:00.0"
+
+
+def test_a_display_only_gpu_is_skipped(rig):
+    script = """if True:
+        import pathlib, sys, pynvml
+        from dra_gpu.node.nvml.worker import serve
+        from dra_gpu.sim.library import load
+        name_of = pynvml.nvmlDeviceGetName
+        pynvml.nvmlDeviceGetName = lambda gpu: name_of(gpu).replace("Tesla T4", "NVIDIA DGX Display")
+        serve(lambda: load(pathlib.Path(sys.argv[1])), pathlib.Path(sys.argv[1], "sys"))"""
+    rig.create("t4:1,l4:1")
+    state = discover(replace(rig.machine, nvml_command=(sys.executable, "-c", script, str(rig.sim))))
+    assert ([gpu.uuid for gpu in state.inventory.gpus], state.warnings) == (rig.uuids[1:], ())
 
 
 def test_direct_nvlinks_are_counted_by_peer(rig):

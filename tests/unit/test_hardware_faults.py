@@ -129,6 +129,14 @@ def test_a_hung_call_is_named_and_costs_that_gpu_only(rig):
     rig.until_faults({})
 
 
+def test_a_session_that_will_not_open_is_blamed_on_no_gpu(rig):
+    hardware = rig.create("l4:2").start(IMPATIENT)
+    control.hang(rig.sim, call="nvmlInit")
+    hardware.let_go(frozenset(rig.uuids[:1]))
+    wait_for(lambda: "nvmlInitWithFlags does not return" in (hardware.state().problem or ""))
+    assert rig.faults() == {0: {"driver-unavailable"}, 1: {"driver-unavailable"}}
+
+
 def test_a_gpu_that_hangs_at_its_first_sight_is_added_once_it_answers(rig):
     control.hang(rig.create("l4:2").sim, gpu=0)
     hardware = rig.start(IMPATIENT)

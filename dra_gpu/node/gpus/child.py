@@ -16,6 +16,7 @@ from dra_gpu.node.nvml.protocol import Failure, Limits, Report, SlowCall, Target
 
 News = Report | XidEvent | SlowCall
 NEWS: dict[str, type[News]] = {"report": Report, "xid": XidEvent, "slow": SlowCall}
+CHECK_THE_DRIVER = "See the kernel's log, and reboot the node if `nvidia-smi` fails there too."
 ENDED = Failure("driver", "The process that makes NVML calls ended. Its output in this log should say why.")
 FROZEN = Failure("hung", "The process that makes NVML calls does not answer")
 
@@ -146,9 +147,15 @@ class Child:
             self.stuck = self.stuck or news.stuck
         self._on_news(self, news)
         if isinstance(news, SlowCall) and news.stuck:
-            with self._lock:
-                blocked = [id_ for id_, request in self._requests.items() if _blocks(news, request.target)]
-            self._settle(dict.fromkeys(blocked, news.failure()))
+            self._give_up_on(news)
+
+    def _give_up_on(self, call: SlowCall) -> None:
+        if call.target is None:
+            self.kill(Failure("driver", f"{call.failure().message}. {CHECK_THE_DRIVER}"))
+            return
+        with self._lock:
+            names = {id_: request.target.name for id_, request in self._requests.items() if request.target}
+        self._settle({id_: call.failure() for id_, name in names.items() if name == call.target.name})
 
     def _settle(self, outcomes: dict[int, Any]) -> None:
         with self._lock:
@@ -161,7 +168,3 @@ class Child:
                 request.answer.set_exception(RequestError(outcome))
             else:
                 request.answer.set_result(outcome)
-
-
-def _blocks(call: SlowCall, target: Target | None) -> bool:
-    return (call.target and call.target.name) == (target and target.name)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from dra_gpu.core import health
 from dra_gpu.core.gpu import Fault, Gpu, Inventory
 from dra_gpu.core.health import HealthRules, Verdict, Xid
-from dra_gpu.node.gpus.survey import CHECK_THE_DRIVER, Survey
+from dra_gpu.node.gpus.child import CHECK_THE_DRIVER
+from dra_gpu.node.gpus.survey import Survey
 from dra_gpu.node.nvml.protocol import Failure, Report, Target, XidEvent
 
 
@@ -78,7 +79,8 @@ class Picture:
             # Indexes can shift, so with a nameless GPU about, this one's absence is not proven.
             unproven = failures.get(self.gpus[uuid].index) or next(iter(failures.values()), None)
             self.take_report(Report(uuid, survey.at, failure=unproven or Failure("lost", "")))
-        half_read = any(r.failure and not (r.uuid in self.gpus and self.gpus[r.uuid].pci_class) for r in survey.reports)
+        failed = [self.gpus.get(report.uuid) for report in survey.reports if report.failure]
+        half_read = any(gpu is None or not gpu.pci_distances for gpu in failed)
         self.incomplete = half_read or len(survey.nameless) > len(missing)
 
     def take_report(self, report: Report) -> None:
@@ -113,6 +115,12 @@ class Picture:
             return False
         awaits_reset = verdict.faults or verdict.signs.remap_pending or (mig and mig.pending != mig.enabled)
         return not awaits_reset or (verdict.signs.in_use and verdict.returns_at(self.rules) is None)
+
+    def is_gone(self, uuid: str) -> bool:
+        """Lost, or provably not in this node."""
+        if self.survey is None or self.survey.problem:
+            return False
+        return self.verdict(uuid).signs.reach == "lost" if uuid in self.gpus else not self.survey.nameless
 
     def inventory(self) -> Inventory | None:
         if self._versions is None:

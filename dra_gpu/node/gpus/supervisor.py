@@ -23,7 +23,8 @@ from dra_gpu.node.nvml.protocol import Failure, Limits, Report, SlowCall, Target
 
 # All in polls, of a second each.
 HANDOVER_POLLS = 2  # the old resident listens for XIDs until the new one does, but an operator may be waiting
-PING_POLLS = 10
+SETTLED_POLLS = 2  # between rounds while a resident watches, since it reports trouble at once
+PING_POLLS = 30
 LONGEST_BACK_OFF_POLLS = 15
 LONGEST_IDLE_BACK_OFF_POLLS = 300  # where little is expected; a driver's arrival is noticed without it
 QUIET_POLLS = 60  # after which back-off starts again from nothing
@@ -178,7 +179,9 @@ class Supervisor:
     def _survey(self, child: Child, driver_changed: bool) -> None:
         promoted = False
         try:
-            found = survey(self._machine, child, self._limits, hurry=driver_changed or self._resident is None)
+            found = survey(
+                self._machine, child, self._limits, hurry=driver_changed or self._doubt or not self._resident
+            )
             with self._lock:
                 if self._stopped:
                     return
@@ -230,7 +233,8 @@ class Supervisor:
 
     def _tend_probes(self, ailing: dict[str, tuple[Target, float | None]], now: float) -> float:
         self._probing = {uuid: self._probing.get(uuid) or _Probing(now, now) for uuid in ailing}
-        pause, fastest = self._limits.poll, self._limits.probe
+        settled = self._resident and not self._doubt
+        pause, fastest = self._limits.poll * (SETTLED_POLLS if settled else 1), self._limits.probe
         for uuid, (target, returns_at) in ailing.items():
             probing = self._probing[uuid]
             if self._doubt or (probing.child and not probing.child.gone):

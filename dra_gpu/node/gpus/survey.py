@@ -8,13 +8,12 @@ from typing import Any
 
 from dra_gpu.core.codec import decode
 from dra_gpu.node.gpus import host
-from dra_gpu.node.gpus.child import FROZEN, Child, RequestError
+from dra_gpu.node.gpus.child import CHECK_THE_DRIVER, FROZEN, Child, RequestError
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.nvml.protocol import Failure, Limits, Report, Target
 
 NO_GPU = "NVML finds no GPU. Check that `nvidia-smi -L` lists one on the node, and see the kernel's log if not."
 NONE_ON_THE_BUS = "This node has no NVIDIA GPU on its PCI bus."
-CHECK_THE_DRIVER = "See the kernel's log, and reboot the node if `nvidia-smi` fails there too."
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def survey(machine: Machine, child: Child, limits: Limits, *, hurry: bool) -> Su
     try:
         system = child.result(asked)
     except RequestError as error:
-        problem = str(error) if error.failure.node_wide else f"{error}. {CHECK_THE_DRIVER}"
+        problem = _with_remedy(error.failure)
         problem = problem if found.nvidia_present else f"{NONE_ON_THE_BUS} {problem}"
         return replace(found, problem=platform or problem, unloaded=error.failure.kind == "unloaded")
 
@@ -67,7 +66,7 @@ def _look_at_each(
         if not done:
             break
         if hurry:
-            patience = 1.2 * limits.query  # by when the child has named the call
+            patience = 1.3 * limits.query  # by when the child has named the call
     reports, nameless = [], []
     for index, answer in enumerate(answers):
         if not answer.done():
@@ -87,8 +86,12 @@ def _problem(reports: list[Report], nameless: list[tuple[int, Failure]]) -> str 
     if not reports and not nameless:
         return NO_GPU
     if node_wide := next((failure for failure in failures if failure.node_wide), None):
-        return f"{node_wide.message.rstrip('.')}. {CHECK_THE_DRIVER}"
+        return _with_remedy(node_wide)
     return None
+
+
+def _with_remedy(failure: Failure) -> str:
+    return failure.message if failure.explained else f"{failure.message}. {CHECK_THE_DRIVER}"
 
 
 def _with_distances(child: Child, reports: list[Report], limits: Limits) -> tuple[Report, ...]:
@@ -96,7 +99,7 @@ def _with_distances(child: Child, reports: list[Report], limits: Limits) -> tupl
     distances: dict[str, Any] = {}
     if len(addresses) > 1:
         with contextlib.suppress(RequestError, TimeoutError):  # they only guide preferences
-            distances = child.ask("distances", None, list(addresses)).result(1.2 * limits.query)
+            distances = child.ask("distances", None, list(addresses)).result(1.3 * limits.query)
 
     def placed(report: Report) -> Report:
         peers = {addresses[peer]: level for peer, level in distances.get(report.uuid, {}).items()}

@@ -1,5 +1,6 @@
 """One GPU, as the child knows it."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -26,6 +27,7 @@ class Board:
         self.target = replace(target, uuid=uuid)
         self.send = send
         self.lock = threading.RLock()  # keeps a look from seeing half a change
+        self.changed_at = -math.inf
         self._sys_root = sys_root
         self._handle: Any = None
         self._gpu: Gpu | None = None
@@ -65,19 +67,23 @@ class Board:
                 self.send("report", report)
             return report
 
-    def glance(self) -> bool:
-        """Whether the cheapest signs are still as last reported."""
+    def glance(self, *, closely: bool) -> bool:
+        """Whether all seems as last reported, for a fraction of the cost of a look."""
         with self.lock:
             last, handle = self._last, self._handle
-            if last is None or last.gpu is None or last.signs is None:
+            if last is None or last.gpu is None or last.signs is None or time.monotonic() - last.at > REPEAT_SECONDS:
                 return False
+            state, signs = last.gpu.mig, last.signs
             try:
-                if last.signs.recovery_action is None:
-                    optional("nvmlDeviceGetComputeMode", handle)  # any query that has to reach the board
-                elif sensors.recovery_action(handle) != last.signs.recovery_action:
+                if state and mig.read_mode(handle) != (state.enabled, state.pending):
                     return False
-                state = last.gpu.mig
-                return state is None or mig.read_mode(handle) == (state.enabled, state.pending)
+                if signs.recovery_action is None:
+                    optional("nvmlDeviceGetComputeMode", handle)  # any query that has to reach the board
+                if not closely:
+                    return signs.recovery_action is None or sensors.recovery_action(handle) == signs.recovery_action
+                if state and state.enabled and not mig.has_layout(handle, state):
+                    return False
+                return sensors.read_signs(handle, state, energy=signs.energy) == signs
             except CallError:
                 return False
 
@@ -126,12 +132,7 @@ class Board:
         try:
             handle = self._handle = handle or self.new_handle()
             gpu = self._read_gpu(handle)
-            state = gpu.mig
-            signs = sensors.read_signs(
-                handle,
-                partitioned=bool(state and state.instances),
-                mode_pending=bool(state and state.pending != state.enabled),
-            )
+            signs = sensors.read_signs(handle, gpu.mig, energy=sensors.energy(handle))
         except CallError as error:
             return Report(self.uuid, at, self._gpu, failure=error.failure)
         return Report(self.uuid, at, gpu, signs)

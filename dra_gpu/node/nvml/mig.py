@@ -3,12 +3,13 @@
 import contextlib
 import ctypes
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import pynvml
 
-from dra_gpu.core.gpu import ComputeInstance, Gpu, GpuInstance, MigProfile, Placement
+from dra_gpu.core.gpu import ComputeInstance, Gpu, GpuInstance, Mig, MigProfile, Placement
 from dra_gpu.core.profile_names import profile_name
 from dra_gpu.node.nvml.calls import ABSENT, DENIED, UNSUPPORTED, CallError, call, error_for, unless
 
@@ -66,12 +67,20 @@ def read_instances(handle: Any, profiles: tuple[MigProfile, ...]) -> tuple[GpuIn
     return tuple(sorted(instances, key=lambda instance: instance.placement))
 
 
+def has_layout(handle: Any, known: Mig) -> bool:
+    """A quick comparison, by the number of instances of each profile and by the UUIDs of the devices."""
+    counts = Counter(instance.profile_id for instance in known.instances)
+    if any(len(_gpu_instance_handles(handle, profile)) != counts[profile.id] for profile in known.profiles):
+        return False
+    uuids = {device.uuid for instance in known.instances for device in instance.compute_instances}
+    return uuids == {call("nvmlDeviceGetUUID", device) for _, device in _indexed_devices(handle)}
+
+
 def mig_devices(handle: Any) -> dict[int, list[tuple[int, Any]]]:
     """The index and handle of each MIG device, by the ID of its GPU instance."""
     devices: dict[int, list[tuple[int, Any]]] = {}
-    for index in range(call("nvmlDeviceGetMaxMigDeviceCount", handle)):
-        if device := unless(ABSENT, "nvmlDeviceGetMigDeviceHandleByIndex", handle, index):
-            devices.setdefault(call("nvmlDeviceGetGpuInstanceId", device), []).append((index, device))
+    for index, device in _indexed_devices(handle):
+        devices.setdefault(call("nvmlDeviceGetGpuInstanceId", device), []).append((index, device))
     return devices
 
 
@@ -177,10 +186,20 @@ def _handles(function: str, owner: Any, profile_id: int, handle_type: Any, room:
     return list(handles[: count.value])
 
 
-def _gpu_instances(handle: Any, profile: MigProfile) -> list[tuple[Any, Any]]:
+def _indexed_devices(handle: Any) -> list[tuple[int, Any]]:
+    indexes = range(call("nvmlDeviceGetMaxMigDeviceCount", handle))
+    return [
+        (i, device) for i in indexes if (device := unless(ABSENT, "nvmlDeviceGetMigDeviceHandleByIndex", handle, i))
+    ]
+
+
+def _gpu_instance_handles(handle: Any, profile: MigProfile) -> list[Any]:
     room = max(profile.max_instances, len(profile.placements))
-    instances = _handles("nvmlDeviceGetGpuInstances", handle, profile.id, pynvml.c_nvmlGpuInstance_t, room)
-    return [(instance, call("nvmlGpuInstanceGetInfo", instance)) for instance in instances]
+    return _handles("nvmlDeviceGetGpuInstances", handle, profile.id, pynvml.c_nvmlGpuInstance_t, room)
+
+
+def _gpu_instances(handle: Any, profile: MigProfile) -> list[tuple[Any, Any]]:
+    return [(instance, call("nvmlGpuInstanceGetInfo", instance)) for instance in _gpu_instance_handles(handle, profile)]
 
 
 def _compute_profiles(instance: Any) -> list[Any]:

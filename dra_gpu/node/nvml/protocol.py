@@ -49,6 +49,11 @@ class Failure:
     def node_wide(self) -> bool:
         return self.kind in ("driver", "unloaded")
 
+    @property
+    def explained(self) -> bool:
+        """Whether the message is whole sentences with a remedy, rather than the bare cause."""
+        return self.node_wide and self.message.endswith(".")
+
     def signs(self) -> Signs:
         return Signs("error" if self.kind == "driver" or self.kind == "unloaded" else self.kind, self.message)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import pynvml
 
+from dra_gpu.core.gpu import Mig
 from dra_gpu.core.health import Signs
 from dra_gpu.core.readings import Readings
 from dra_gpu.node.nvml.calls import UNSUPPORTED, CallError, error_for, optional, unless
@@ -17,7 +18,12 @@ def recovery_action(handle: Any) -> int | None:
     return _field(handle, pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)
 
 
-def read_signs(handle: Any, *, partitioned: bool, mode_pending: bool) -> Signs:
+def energy(handle: Any) -> int | None:
+    millijoules: int | None = optional("nvmlDeviceGetTotalEnergyConsumption", handle)
+    return millijoules
+
+
+def read_signs(handle: Any, mig: Mig | None, *, energy: int | None) -> Signs:
     action = recovery_action(handle)
     rows = optional("nvmlDeviceGetRemappedRows", handle)
     # Boards before Ampere retire pages instead.
@@ -27,10 +33,10 @@ def read_signs(handle: Any, *, partitioned: bool, mode_pending: bool) -> Signs:
         uncorrectable_errors=optional("nvmlDeviceGetTotalEccErrors", handle, UNCORRECTED, pynvml.NVML_VOLATILE_ECC),
         remap_pending=None if remap_pending is None else bool(remap_pending),
         remap_failed=bool(rows[3]) if rows else None,
-        energy=optional("nvmlDeviceGetTotalEnergyConsumption", handle),
+        energy=energy,
         # Asked only where it can decide whether we keep the GPU open.
         in_use=bool(
-            (partitioned or mode_pending or remap_pending)
+            (remap_pending or (mig and (mig.instances or mig.pending != mig.enabled)))
             and optional("nvmlDeviceGetComputeRunningProcesses_v3", handle)
         ),
     )
@@ -61,7 +67,7 @@ def read_readings(handle: Any) -> Readings:
         gpu_celsius=celsius,
         memory_celsius=_field(handle, pynvml.NVML_FI_DEV_MEMORY_TEMP),
         power_milliwatts=optional("nvmlDeviceGetPowerUsage", handle),
-        energy_millijoules=optional("nvmlDeviceGetTotalEnergyConsumption", handle),
+        energy_millijoules=energy(handle),
         sm_megahertz=optional("nvmlDeviceGetClockInfo", handle, pynvml.NVML_CLOCK_SM),
         memory_megahertz=optional("nvmlDeviceGetClockInfo", handle, pynvml.NVML_CLOCK_MEM),
         ecc_corrected_volatile=ecc(CORRECTED, pynvml.NVML_VOLATILE_ECC),

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -41,8 +42,8 @@ class Session:
         self._watch_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def perform(self, operation: str, target: Target | None, arguments: list[Any]) -> object:
-        work_on(target)
         count = self._open()
+        work_on(target)  # only now: a hang in opening the session is no GPU's fault
         if target is None:
             return self._system(count) if operation == "system" else self._distances(*arguments)
         if target.uuid is None:
@@ -170,6 +171,7 @@ def _node_wide() -> Iterator[None]:
 def _changing(board: Board) -> Iterator[None]:
     """Report what the change left behind, whether or not it worked."""
     with board.lock:
+        board.changed_at = time.monotonic()
         try:
             yield
         except CallError:

@@ -1,6 +1,7 @@
 """A thread that waits for one GPU's events and polls it in between, so that a hang stays with that GPU."""
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -21,9 +22,12 @@ WANTED_EVENTS = (
     | pynvml.nvmlEventTypeGpuRecoveryAction
 )
 NO_INSTANCE = 0xFFFFFFFF
-WAIT_SECONDS = 0.5  # a wait cannot be interrupted, and a MIG mode change has to sit it out
+# A MIG mode change has to sit out the wait for events. Short waits cost CPU, so only a GPU in flux gets them.
+BRISK_WAIT_SECONDS = 0.1
+BRISK_FOR_SECONDS = 30.0
+EARLY_SECONDS = 0.005  # near enough to the end of a wait
 CALM_SECONDS = 0.1  # the least time between looks in a storm of events
-POLLS_PER_LOOK = 3  # the other polls are glances
+POLLS_PER_CLOSE_GLANCE = 4
 
 
 class Watcher:
@@ -50,23 +54,31 @@ class Watcher:
         except Exception:  # a GPU that is silently unwatched is worse than a new child
             traceback.print_exc()
             os._exit(1)
+        self._wait(0)  # for an event that came during the last look
         self._unsubscribe()
 
     def _watch(self) -> None:
-        polls, due = 0, time.monotonic() + self._poll_seconds
-        prompted = False
+        polls, prompted, due = 0, False, self._next_poll()
         while not self._stopping.is_set():
-            if self._wait(min(max(due - time.monotonic(), 0), WAIT_SECONDS)):
+            now = time.monotonic()
+            brisk = now - self._board.changed_at < BRISK_FOR_SECONDS
+            if self._wait(max(0, min(due - now, BRISK_WAIT_SECONDS if brisk else math.inf))):
                 prompted, due = True, min(due, time.monotonic() + CALM_SECONDS)
-            if time.monotonic() < due - 0.01:
+            if time.monotonic() < due - EARLY_SECONDS:
                 continue
             polls += 1
-            if prompted or polls % POLLS_PER_LOOK == 0 or not self._board.glance():
+            closely = polls % POLLS_PER_CLOSE_GLANCE == 0
+            if prompted or not self._board.glance(closely=closely):
                 self._board.look(always_send=False)
-                if self._events is None or self._mig_enabled != self._board.mig_enabled():  # a switch unbinds it
-                    self._unsubscribe()
-                    self._subscribe()
-            prompted, due = False, time.monotonic() + self._poll_seconds
+            # A switch of MIG mode can unbind the device, and its registration with it.
+            if closely and (self._events is None or self._mig_enabled != self._board.mig_enabled()):
+                self._unsubscribe()
+                self._subscribe()
+            prompted, due = False, self._next_poll()
+
+    def _next_poll(self) -> float:
+        """All GPUs wake together: most of a poll's cost is that of waking up with cold caches."""
+        return ((time.monotonic() + EARLY_SECONDS) // self._poll_seconds + 1) * self._poll_seconds
 
     def _wait(self, seconds: float) -> bool:
         """Whether something happened."""
@@ -79,7 +91,7 @@ class Watcher:
                 if error.code != pynvml.NVML_ERROR_TIMEOUT:
                     self._unsubscribe()
                     return error.grave
-        if (left := until - time.monotonic()) > 0.01:  # a wait may end early
+        if (left := until - time.monotonic()) > EARLY_SECONDS:  # a wait may end early
             self._stopping.wait(left)
         return False
 

@@ -38,7 +38,7 @@ def serve(load_library: Callable[[], object], sys_root: Path) -> None:
     output = _Output()
     session, limits, unread = None, Limits(), b""
     while True:
-        if select.select([0], [], [], limits.query / 10)[0]:
+        if select.select([0], [], [], limits.query / 5)[0]:
             if not (chunk := os.read(0, 65536)):
                 os._exit(0)  # without waiting for threads, which may be stuck; the kernel closes the session
             *lines, unread = (unread + chunk).split(b"\n")
