@@ -119,6 +119,10 @@ class Daemon:
                 recovery.step()
             return claims.reserve_for_bound_pods()
 
+        def tell_people() -> float | None:
+            self._report_problems()
+            return health.tell_people()
+
         loop = partial(Loop, changes=changes, interval=RESYNC)
         self._loops = [
             loop("node", serve, interval=TICK),
@@ -134,7 +138,7 @@ class Daemon:
             loop("shim", self._serve_shim, interval=TICK),
             loop("allocatable", self._shim.tell_scheduler),
             loop("labels", lambda: publisher.describe_node(next(iter(self._node_problems()), None))),
-            loop("reports", lambda: self._report_problems() or health.tell_people()),
+            loop("reports", tell_people),
         ]
         parts.metrics.registry.register(
             NodeCollector(settings.node_name, parts.observer.look, lambda: not self.readiness())

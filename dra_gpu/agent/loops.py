@@ -131,7 +131,7 @@ class Jobs:
         try:
             done = job()
         except Exception as error:
-            problem = _report(error, last and last.problem, job=key[0], holder=key[1])
+            problem = _report(error, last.problem if last else None, job=key[0], holder=key[1])
         with self._mutex:
             self._running.discard(key)
             if done:

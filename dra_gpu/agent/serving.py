@@ -60,12 +60,12 @@ class Serving:
         )
 
     def _note_other_driver(self) -> None:
-        socket = self._instance.other_dra_driver()
-        message = socket and (
-            f"another DRA driver for gpu.nvidia.com is running on this node ({socket}). "
-            "Remove it; this one offers no GPU until then."
-        )
-        if message:
+        message = None
+        if socket := self._instance.other_dra_driver():
+            message = (
+                f"another DRA driver for gpu.nvidia.com is running on this node ({socket}). "
+                "Remove it; this one offers no GPU until then."
+            )
             self._parts.ledger.distrust()  # it grants GPUs that we do not hear of
         if message != self.other_driver:
             self.other_driver = message

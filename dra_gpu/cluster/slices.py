@@ -9,7 +9,7 @@ from dra_gpu.cluster.client import ApiError, Client, Json
 from dra_gpu.cluster.features import GROUP
 from dra_gpu.cluster.mirror import Mirror
 from dra_gpu.core.errors import TemporaryError
-from dra_gpu.core.slice_writes import plan_writes, with_times_of
+from dra_gpu.core.slice_writes import plan_writes, with_times_of, without_nulls
 
 log = structlog.get_logger()
 
@@ -29,7 +29,7 @@ class Slices:
     ) -> None:
         self._client, self._api_version = client, api_version
         selector = f"spec.nodeName={node_name},spec.driver={DRIVER_NAME}"
-        self.mirror = Mirror(client, self._path, selector, lambda item: item, on_change, on_break)
+        self.mirror = Mirror(client, self._path, selector, without_nulls, on_change, on_break)
 
     def publish(self, specs: Sequence[Json], node_uid: str) -> int:
         """Returns the number of writes. The watch only says when to look: writes follow from a fresh list."""
@@ -53,7 +53,7 @@ class Slices:
         return f"{GROUP}/{self._api_version()}/resourceslices"
 
     def _write(self, method: str, path: str, item: Json) -> None:
-        stored = self._client.request(method, path, item)
+        stored = without_nulls(self._client.request(method, path, item))
         if stored["spec"] != with_times_of(stored["spec"], item["spec"]):
             raise FieldsDropped(
                 f"the API server did not keep all of the slice {item['metadata']['name']}. Check that every "

@@ -140,7 +140,7 @@ def _with_sharing(allocation: Allocation, grants: Sequence[Grant], view: NodeVie
     for grant, sharing in zip(grants, sharing_for(allocation.claim.uid, allocation.configs, targets), strict=True):
         if grant.portion.share and not grant.admin:
             uuid = grant.portion.gpu_uuid
-            sharing = share_sharing(grant.portion, gpus[uuid], view.policy(uuid))
+            sharing = share_sharing(grant.portion, gpus[uuid], view.policy(uuid), view.inventory.driver_version)
         configured.append(replace(grant, sharing=sharing))
     return tuple(configured)
 

@@ -76,4 +76,15 @@ def rivals(wanted: Holding, holdings: Iterable[Holding]) -> tuple[Holding, ...]:
         for position, portion in enumerate(wanted.portions)
         if not portion.fits([*held, *wanted.portions[:position]])
     ]
-    return tuple(other for other in others if any(p.overlaps(q) for p in refused for q in other.portions))
+    return tuple(
+        other
+        for other in others
+        if any(p.overlaps(q) for p in refused for q in other.portions)
+        or any(_daemons_clash(ours, theirs) for ours in wanted.grants for theirs in other.grants)
+    )
+
+
+def _daemons_clash(ours: Grant, theirs: Grant) -> bool:
+    """MPS shuts out every process but its own clients, which matters when a rule changes under shares in use."""
+    daemons = [grant.sharing.mps and grant.sharing.mps.daemon for grant in (ours, theirs)]
+    return daemons[0] != daemons[1] and not (ours.admin or theirs.admin) and ours.portion.overlaps(theirs.portion)

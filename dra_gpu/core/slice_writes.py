@@ -49,6 +49,11 @@ def slice_objects(specs: Sequence[Json], api_version: str, generation: int, node
     return objects
 
 
+def without_nulls(stored: Json) -> Json:
+    """The server returns a slice that has no devices with `devices: null`."""
+    return stored | {"spec": {key: value for key, value in stored["spec"].items() if value is not None}}
+
+
 def plan_writes(specs: Sequence[Json], stored: Iterable[Json], api_version: str, node_uid: str) -> SliceWrites:
     """One changed slice, or missing ones, keep the generation. Anything more raises it and rewrites every slice."""
     by_name = {item["metadata"]["name"]: item for item in stored}

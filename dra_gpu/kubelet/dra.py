@@ -15,7 +15,7 @@ from dra_gpu.kubelet.api import dra_v1_pb2 as dra
 from dra_gpu.kubelet.api import dra_v1beta1_pb2, health_v1_pb2
 from dra_gpu.kubelet.api import health_v1alpha1_pb2 as health
 from dra_gpu.kubelet.api import registration_pb2 as registration
-from dra_gpu.kubelet.rpc import Feed, Server, Service
+from dra_gpu.kubelet.rpc import Feed, Handlers, Server, Service
 
 log = structlog.get_logger()
 
@@ -44,7 +44,7 @@ class DraPlugin:
         self._service: Server | None = None
         self._registrar: Server | None = None
         self._health: DeviceHealth = {}
-        self._feed = Feed(self._health)
+        self._feed: Feed[DeviceHealth] = Feed(self._health)
         self.registered = False
         self.refusal: str | None = None
 
@@ -57,7 +57,7 @@ class DraPlugin:
         if self._service is None or not self._service.is_in_place():
             self.stop(0)
             self._feed = Feed(self._health)
-            claims = {"NodePrepareResources": self._prepare, "NodeUnprepareResources": self._unprepare}
+            claims: Handlers = {"NodePrepareResources": self._prepare, "NodeUnprepareResources": self._unprepare}
             services: list[Service] = [
                 *((api.DESCRIPTOR.services_by_name["DRAPlugin"], claims) for api in (dra, dra_v1beta1_pb2)),
                 *(

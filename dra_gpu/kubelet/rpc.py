@@ -15,7 +15,8 @@ from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.node.files import disk_error, signature
 
 T = TypeVar("T")
-Service = tuple[Any, Mapping[str, Callable[[Any, grpc.ServicerContext], Any]]]  # a descriptor, and handlers by name
+Handlers = Mapping[str, Callable[[Any, grpc.ServicerContext], Any]]
+Service = tuple[Any, Handlers]  # with its descriptor
 
 LONGEST_SOCKET_PATH = 107
 # Strict servers refuse the socket's path as an authority. A subchannel of its own keeps one failure from
@@ -58,7 +59,7 @@ class Server:
         self._pool.shutdown(wait=False)
 
 
-def _handler(descriptor: Any, methods: Mapping[str, Callable[[Any, grpc.ServicerContext], Any]]) -> Any:
+def _handler(descriptor: Any, methods: Handlers) -> Any:
     handlers = {}
     for method in descriptor.methods:
         wrap = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler

@@ -45,6 +45,10 @@ class Node:
     def cdi_specs(self):
         return sorted(path for path in self.cdi_folder.glob("*") if path.suffix in (".json", ".yaml"))
 
+    def holders(self):
+        """The ledger's records."""
+        return sorted(self.state_folder.glob("ledger/*.holder"))
+
     def reset(self):
         """Remove what a driver, now stopped, or a test has left on the node and in the API server."""
         for folder in self.cdi_folder, self.state_folder:
