@@ -82,28 +82,30 @@ class Cluster:
         self._power_on()
 
     def restart(self, *names: str) -> None:
-        """Kill these components, start them again and wait until the cluster works."""
+        """Kill these components, then start all that are down and wait until the cluster works."""
         for name in names:
-            self.components[name].restart()
-        self.wait_until_ready()
+            self.components[name].kill()
+        self.recover()
 
-    def wait_until_ready(self) -> None:
+    def recover(self) -> None:
+        """Start the components that are down, and wait until the cluster works."""
+        self._start_foundations()
         self.wait_for("the API server", lambda: self.api.request("GET", "/readyz"))
-        self.wait_for("containerd", self._containerd_answers)
+        for component in self.components.values():
+            component.start()
         self.wait_for("kubelet", lambda: self.http_get(10248, "/healthz", "127.0.0.1")[0] == 200)
         self.wait_for("the node to be ready", self._node_is_ready)
         self.wait_for("the controllers", lambda: self.api.find("serviceaccounts", "default"))
 
     def wait_for(self, what: str, condition: Callable[[], T | None]) -> T:
-        """Return the condition's first true value. A component that ends meanwhile is an error."""
+        """Return the condition's first true value. A component that has crashed is an error."""
         deadline = time.monotonic() + PATIENCE_SECONDS
-        watched = [component for component in self.components.values() if component.running]
         while time.monotonic() < deadline:
             with contextlib.suppress(*UNREACHABLE):
                 if value := condition():
                     return value
-            for component in watched:
-                if not component.running:
+            for component in self.components.values():
+                if component.crashed:
                     raise ClusterError(f"{component.name} ended. The end of its log:\n{component.log_tail()}")
             time.sleep(0.1)
         raise ClusterError(f"gave up waiting for {what}.\n{self.log_tails()}")
@@ -203,18 +205,21 @@ class Cluster:
         self._namespaces = Namespaces(self.folder, self._groups)
         self._write_entrance(self._namespaces.pid)
         self._boot_id = self.run("cat", "/proc/sys/kernel/random/boot_id").stdout.strip()
+        if sandbox_image:
+            self._start_foundations()
+            self.import_image(sandbox_image)
+        self.recover()
+
+    def _start_foundations(self) -> None:
+        """These come first, because the others exit without them."""
         for name in "etcd", "containerd", "kube-apiserver":
             self.components[name].start()
         self.wait_for("containerd", self._containerd_answers)
-        if sandbox_image:
-            self.import_image(sandbox_image)
-        self.wait_for("the API server", lambda: self.api.request("GET", "/readyz"))
-        for component in self.components.values():
-            component.start()
-        self.wait_until_ready()
 
     def _power_off(self) -> None:
         self.api.close()
+        for component in self.components.values():
+            component.kill()
         if self._namespaces:
             self._namespaces.end()
 

@@ -107,6 +107,7 @@ conf_dir = {json.dumps(str(folder / "cni"), ensure_ascii=False)}
         "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
         "authorization": {"mode": "AlwaysAllow"},
         "cgroupDriver": "cgroupfs",
+        "clusterDNS": [NODE_ADDRESS],  # nothing answers there, but without one every pod gets warnings
         "evictionHard": {"memory.available": "1Mi"},
         "failSwapOn": False,
         "imageGCHighThresholdPercent": 100,

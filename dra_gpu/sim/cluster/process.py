@@ -17,10 +17,16 @@ class Process:
         self.log_file = log_file
         self._spawn = spawn
         self._child: subprocess.Popen[str] | None = None
+        self._wanted = False
 
     @property
     def running(self) -> bool:
         return self._child is not None and self._child.poll() is None
+
+    @property
+    def crashed(self) -> bool:
+        """Whether it has ended without being stopped or killed."""
+        return self._wanted and not self.running
 
     @property
     def exit_status(self) -> int | None:
@@ -35,17 +41,20 @@ class Process:
         if not self.running:
             with self.log_file.open("ab") as log:
                 self._child = self._spawn(log)
+            self._wanted = True
 
     def send(self, number: signal.Signals) -> None:
         self._started().send_signal(number)
 
     def stop(self, seconds: float = 60) -> int:
         """Send SIGTERM and return the exit status."""
+        self._wanted = False
         self.send(signal.SIGTERM)
         self.send(signal.SIGCONT)
         return self._started().wait(seconds)
 
     def kill(self) -> None:
+        self._wanted = False
         if self._child:
             self._child.kill()
             self._child.wait()
