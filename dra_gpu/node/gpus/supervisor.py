@@ -32,6 +32,8 @@ QUIET_POLLS = 60  # after which back-off starts again from nothing
 SLOWEST_PROBE = 5  # times the fastest
 MAX_UNKILLABLE = 3  # children stuck in the kernel, past which another discovery would only add one
 
+STOPPING = Failure("driver", "This instance of the driver is shutting down. Its successor will take the retry.")
+
 log = structlog.get_logger()
 
 
@@ -76,7 +78,7 @@ class Supervisor:
             self._stopped = True
         self._wake.set()
         for child in self._children:
-            child.kill()
+            child.kill(STOPPING)
         for child in self._children:
             child.wait(self._limits.poll)
         if self._thread.is_alive():
@@ -95,7 +97,7 @@ class Supervisor:
         switching = Counter([target.name] if operation == "set_mig_mode" else [])
         with self._lock:
             if self._stopped:
-                raise RequestError(Failure("error", "the driver is shutting down"))
+                raise RequestError(STOPPING)
             resident = self._resident if target.name in self._watches else None
             child = resident if resident and not resident.ended else self._spawn()
             answer = child.ask(operation, target, *arguments)

@@ -27,6 +27,7 @@ BRISK_WAIT_SECONDS = 0.1
 BRISK_FOR_SECONDS = 30.0
 EARLY_SECONDS = 0.005  # near enough to the end of a wait
 CALM_SECONDS = 0.1  # the least time between looks in a storm of events
+MOST_EVENTS_BEFORE_A_LOOK = 64
 POLLS_PER_CLOSE_GLANCE = 4
 
 
@@ -54,7 +55,7 @@ class Watcher:
         except Exception:  # a GPU that is silently unwatched is worse than a new child
             traceback.print_exc()
             os._exit(1)
-        self._wait(0)  # for an event that came during the last look
+        self._drain()
         self._unsubscribe()
 
     def _watch(self) -> None:
@@ -69,6 +70,7 @@ class Watcher:
             polls += 1
             closely = polls % POLLS_PER_CLOSE_GLANCE == 0
             if prompted or not self._board.glance(closely=closely):
+                self._drain()  # an XID explains what the look will find, and must not be left behind when we let go
                 self._board.look(always_send=False)
             # A switch of MIG mode can unbind the device, and its registration with it.
             if closely and (self._events is None or self._mig_enabled != self._board.mig_enabled()):
@@ -79,6 +81,11 @@ class Watcher:
     def _next_poll(self) -> float:
         """All GPUs wake together: most of a poll's cost is that of waking up with cold caches."""
         return ((time.monotonic() + EARLY_SECONDS) // self._poll_seconds + 1) * self._poll_seconds
+
+    def _drain(self) -> None:
+        for _ in range(MOST_EVENTS_BEFORE_A_LOOK):
+            if not self._wait(0):
+                return
 
     def _wait(self, seconds: float) -> bool:
         """Whether something happened."""
