@@ -167,8 +167,9 @@ def start_driver(request, cluster, make_gpus, empty_namespaces):
     yield start
     try:
         if drivers and _is_reusable(request, cluster):
-            if not any(driver.process.running for driver in drivers):
-                drivers[-1].start(wait=False)
+            claimed = any(claim["status"].get("reservedFor") for claim in cluster.api.items("resourceclaims"))
+            if claimed and not any(driver.process.running for driver in drivers):
+                drivers[-1].start()
             empty_namespaces()
     finally:
         for driver in drivers:
