@@ -5,11 +5,10 @@ import threading
 from pathlib import Path
 
 import click
-import structlog
 
+from dra_gpu.agent.logs import configure_logging
 from dra_gpu.cli.machine_options import FOLDER, machine_options
 from dra_gpu.node.machine import Machine
-from dra_gpu.node.mps_supervisor import supervise
 
 
 @click.command("mps")
@@ -25,13 +24,9 @@ from dra_gpu.node.mps_supervisor import supervise
 )
 def command(machine: Machine, plugins: Path) -> None:
     """Keep this node's MPS control daemons running, as `dra-gpu run` asks for them."""
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            structlog.processors.JSONRenderer(),
-        ]
-    )
+    configure_logging(verbosity=0)
+    from dra_gpu.node.mps_supervisor import supervise  # it imports structlog, which has to be set up first
+
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         # From a thread, because the handler may interrupt code that holds the event's lock.

@@ -63,8 +63,13 @@ def _isolate(home: Path, workspace: Path) -> str:
         return str(workspace / "link")
     _mount("none", "/", None, MS_REC | MS_SLAVE)
     _mount(home / "shm", "/dev/shm", None, MS_BIND)
-    # The server runs as its client's user, who may not enter kubelet's folders.
+    # The server runs as its client's user, who may not enter kubelet's folders or those above the driver root.
     _mount(home / "pipe", workspace / "pipe", None, MS_BIND)
+    targets = {link: link.readlink() for link in (workspace / "driver").iterdir()}
+    _mount("driver", workspace / "driver", "tmpfs", MS_NOSUID | MS_NODEV, "mode=755")
+    for link, target in targets.items():
+        link.touch()
+        _mount(target, link, None, MS_BIND)
     return str(workspace / "pipe")
 
 

@@ -39,8 +39,8 @@ class ControlProcess:
         # Directly in /tmp, because a socket's path may have 108 bytes at most.
         self._workspace = Path(tempfile.mkdtemp(prefix=WORKSPACE_PREFIX, dir="/tmp"))
         self._env = {
-            "PATH": f"{self._workspace / 'bin'}:{SYSTEM_PATH}",
-            "LD_LIBRARY_PATH": str(self._workspace / "lib"),
+            "PATH": f"{self._workspace / 'driver'}:{SYSTEM_PATH}",
+            "LD_LIBRARY_PATH": str(self._workspace / "driver"),
             "CUDA_VISIBLE_DEVICES": ",".join(daemon.devices),
             "CUDA_MPS_PIPE_DIRECTORY": str(self._workspace / "link"),
             "CUDA_MPS_LOG_DIRECTORY": str(self._workspace / "log"),
@@ -93,11 +93,12 @@ class ControlProcess:
         version = installed_version(root)
         if version is None:
             raise TemporaryError(f"{find_nvml(self._driver_root)} has no version in its name. Reinstall the driver.")
-        links = {f"lib/{name}": root.here(file) for name, file in find_libraries(root, version).files.items()}
+        libraries = find_libraries(root, version).files
+        links = {f"driver/{name}": root.here(file) for name, file in libraries.items() if "/" not in name}
         if server := find_program(root, SERVER):
-            links[f"bin/{SERVER}"] = root.here(server)
+            links[f"driver/{SERVER}"] = root.here(server)
         links["link"] = self._home / "pipe"
-        for folder in ("", "bin", "lib", "lib/gbm", "lib/vdpau", "log", "pipe"):
+        for folder in ("", "driver", "log", "pipe"):
             (self._workspace / folder).mkdir(exist_ok=True)
             (self._workspace / folder).chmod(0o755)
         for name, target in links.items():
