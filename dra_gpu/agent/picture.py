@@ -76,6 +76,7 @@ class Observer:
         self.runtime = RuntimeSupport()
         # Reasons, by kind, why the whole node takes no new pods although its GPUs are fine.
         self.closures: Mapping[str, str] = {}
+        self.refused_modes: Mapping[str, bool] = {}
 
     def look(self) -> Picture | None:
         """None while the driver starts. Calls neither NVML nor the API server."""
@@ -86,12 +87,14 @@ class Observer:
             config, features, runtime, closures = self.config, self.features, self.runtime, self.closures
             if hardware is None or config is None or features is None:
                 return None
-            inputs = (before, hardware, holdings, config, features, runtime, closures)
+            refused_modes = self.refused_modes
+            inputs = (before, hardware, holdings, config, features, runtime, closures, refused_modes)
             if self._last is None or self._last[0] != inputs:
                 inventory = as_administered(hardware.inventory or NO_GPUS, before + holdings, self._machine.boot_id())
                 numbers = self._names.numbers(inventory.gpus)
                 by_gpu, warnings = self._policies_for(config, inventory, numbers)
-                view = NodeView(inventory, numbers, by_gpu, holdings, hardware.faults + _closed(inventory, closures))
+                faults = hardware.faults + _closed(inventory, closures)
+                view = NodeView(inventory, numbers, by_gpu, holdings, faults, refused_modes)
                 self._last = (inputs, Picture(view, config, features, runtime, hardware, warnings))
             return self._last[1]
 

@@ -43,7 +43,7 @@ class Surroundings:
         self._notices.update({complaint: "InvalidConfig"} if complaint else {})
         if config is not None and config is not observer.config:
             self._apply(config)
-        observer.closures = self._closures()
+        observer.closures, observer.refused_modes = self._closures(), parts.fitter.refused_modes()
         if self._runtime_asked:
             observer.config = config  # last, because the first one lets everything else begin
         # This also notices what the other instance writes to the ledger.

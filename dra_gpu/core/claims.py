@@ -8,7 +8,7 @@ from typing import Any
 from dra_gpu import DRIVER_NAME
 from dra_gpu.core import cdi
 from dra_gpu.core.changes import find_partition
-from dra_gpu.core.claim_config import ConfigTarget, share_sharing, sharing_for
+from dra_gpu.core.claim_config import ConfigTarget, require_one_daemon_per_request, share_sharing, sharing_for
 from dra_gpu.core.devices import Device, catalog
 from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.core.holdings import Grant, Holding, State
@@ -142,6 +142,7 @@ def _with_sharing(allocation: Allocation, grants: Sequence[Grant], view: NodeVie
             uuid = grant.portion.gpu_uuid
             sharing = share_sharing(grant.portion, gpus[uuid], view.policy(uuid), view.inventory.driver_version)
         configured.append(replace(grant, sharing=sharing))
+    require_one_daemon_per_request(configured)
     return tuple(configured)
 
 

@@ -9,6 +9,12 @@ from dra_gpu.core.view import Features, NodeView
 
 __all__ = ["Device", "catalog", "menus", "scheduler_order", "warnings"]
 
+_REMEDY = "Stop what has the GPU open, such as DCGM. The offer returns within five minutes."
+REFUSED_MODE = {
+    True: f"MIG mode could not be turned on, so no partitions are offered. {_REMEDY}",
+    False: f"MIG mode could not be turned off, so only partitions are offered. {_REMEDY}",
+}
+
 
 def menus(view: NodeView, features: Features) -> list[Menu]:
     """One for each GPU, in PCI order, except that linked GPUs stand together so that a `count` gets neighbours."""
@@ -30,6 +36,8 @@ def warnings(view: NodeView, features: Features) -> tuple[str, ...]:
     for menu in menus(view, features):
         for refusal in menu.refusals:
             names.setdefault(refusal, []).append(menu.name)
+        if (enabled := view.refused_modes.get(menu.gpu.uuid)) is not None:
+            names.setdefault(REFUSED_MODE[enabled], []).append(menu.name)
     return tuple(f"{', '.join(gpus)}: {refusal}" for refusal, gpus in names.items())
 
 

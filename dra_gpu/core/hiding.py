@@ -8,12 +8,12 @@ from dra_gpu.core.menu import Device, Menu
 from dra_gpu.core.portions import Portion
 from dra_gpu.core.view import NodeView
 
-HELD = "held"
+HELD, MIG_MODE = "held", "mig-mode"
 
 
 @dataclass(frozen=True)
 class Reason:
-    kind: str  # a fault's kind, or HELD
+    kind: str  # a fault's kind, HELD or MIG_MODE
     value: str = ""
     failed: bool = False
 
@@ -27,19 +27,31 @@ def hidden_devices(view: NodeView, menus: Sequence[Menu]) -> dict[str, list[Reas
         for grant in holding.grants
         if not grant.admin and not _scheduler_knows(holding, grant, published)
     ]
+    # MPS shuts out all but its clients, so after `enforce` has changed the old shares must end before new ones start.
+    under_old_rule = {
+        grant.portion.gpu_uuid
+        for holding in view.holdings
+        for grant in holding.grants
+        if grant.portion.share and not grant.admin
+        if bool(grant.sharing.mps) != view.policy(grant.portion.gpu_uuid).enforce_mps
+    }
     hidden = {}
     for menu in menus:
         held = [portion for portion in unseen if portion.gpu_uuid == menu.gpu.uuid]
         faults = [fault for fault in view.faults if fault.gpu_uuid == menu.gpu.uuid]
         faults.sort(key=lambda fault: (not fault.failed, fault.kind, fault.xid or 0))
-        for device in menu.devices if held or faults else ():
+        refused_mode, shares_clash = view.refused_modes.get(menu.gpu.uuid), menu.gpu.uuid in under_old_rule
+        for device in menu.devices if held or faults or shares_clash or refused_mode is not None else ():
             reasons: dict[str, Reason] = {}
             for fault in faults:
                 if device.portion.is_hit_by(fault):
                     value = str(fault.xid) if fault.kind == "xid" and fault.xid is not None else ""
                     reasons.setdefault(fault.kind, Reason(fault.kind, value, fault.failed))
-            if not (device.portion.fits(held) and _within_limits(menu, device, held)):
+            has_room = device.portion.fits(held) and _within_limits(menu, device, held)
+            if not has_room or (shares_clash and device.portion.share):
                 reasons.setdefault(HELD, Reason(HELD))
+            if device.on_demand and (device.portion.partition is not None) == refused_mode:
+                reasons[MIG_MODE] = Reason(MIG_MODE)
             if reasons:
                 hidden[device.name] = list(reasons.values())
     return hidden

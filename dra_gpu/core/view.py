@@ -42,6 +42,7 @@ class NodeView:
     policies: Mapping[str, GpuPolicy] = field(default_factory=dict)
     holdings: tuple[Holding, ...] = ()
     faults: tuple[Fault, ...] = ()
+    refused_modes: Mapping[str, bool] = field(default_factory=dict)  # by UUID: a MIG mode that it would not switch to
 
     def policy(self, gpu_uuid: str) -> GpuPolicy:
         return self.policies.get(gpu_uuid, GpuPolicy())

@@ -1,12 +1,13 @@
 """Set the hardware up for a holder, describe it for the runtime, and put it back."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import cast
 
 from dra_gpu.core import cdi
 from dra_gpu.core.changes import changes_to_undo, find_partition, plan_changes, wanted_settings
 from dra_gpu.core.edits import ContainerEdits
-from dra_gpu.core.errors import TemporaryError
+from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.core.gpu import Gpu, Inventory
 from dra_gpu.core.holdings import Change, Grant, Holding
 from dra_gpu.core.sharing import TimeSlice
@@ -16,6 +17,9 @@ from dra_gpu.node.machine import Machine
 from dra_gpu.node.mps import MpsControl, MpsDaemon, client_limits
 from dra_gpu.node.time_slice import get_time_slice, set_time_slice
 
+# Only a try shows whether a GPU will change its MIG mode. After a refusal, new claims go elsewhere for this long.
+REFUSAL_SECONDS = 300.0
+
 
 class Fitter:
     """Every method can be repeated. The caller holds the locks of the holder's GPUs."""
@@ -24,6 +28,7 @@ class Fitter:
         self._machine, self._hardware, self._mps = machine, hardware, mps
         self.injector = injector  # replaced when the configuration changes
         self.common_edits: ContainerEdits | None = None  # as last found
+        self._refusals: dict[str, tuple[bool, float]] = {}  # by GPU: the MIG mode that it refused, and when
 
     def find_driver_files(self) -> ContainerEdits:
         """Raises TemporaryError if a container would lack something that it needs."""
@@ -33,19 +38,27 @@ class Fitter:
     def boot_id(self) -> str:
         return self._machine.boot_id()
 
+    def refused_modes(self) -> Mapping[str, bool]:
+        """By GPU UUID, the MIG mode that it has lately failed to switch to. Needs no lock."""
+        since = time.monotonic() - REFUSAL_SECONDS
+        return {uuid: enabled for uuid, (enabled, at) in self._refusals.copy().items() if at > since}
+
     def plan(self, holding: Holding, others: Sequence[Holding]) -> tuple[Change, ...]:
         for uuid in {grant.portion.gpu_uuid for grant in holding.grants if grant.portion.partition or grant.on_demand}:
             self._hardware.refresh(uuid)  # the other instance, or an administrator, may just have changed it
         return plan_changes(holding, others, self._gpus(holding), self.boot_id(), self._read_setting)
 
     def apply(self, holding: Holding) -> None:
+        """Follows `plan`, which has just read the GPUs."""
         for change in holding.changes:
             uuid = change.gpu_uuid
+            gpu = self._gpus(holding)[uuid]
             grant = next(g for g in holding.grants if g.portion.gpu_uuid == uuid and not g.admin)
             if change.kind == "mig-mode":
-                self._hardware.set_mig_mode(uuid, grant.portion.partition is not None)
+                self._switch_mode(gpu, grant.portion.partition is not None)
             elif change.partition:
-                self._hardware.create_partition(uuid, change.partition)
+                if not find_partition(gpu, change.partition):
+                    self._hardware.create_partition(uuid, change.partition)
             elif (wanted := wanted_settings(grant).get(change.kind)) is not None:
                 self._write_setting(uuid, change.kind, wanted)
         for daemon in self._daemons(holding):
@@ -90,6 +103,15 @@ class Fitter:
             or (portion.partition is not None and find_partition(gpu, portion.partition) is None)
             for portion in holding.portions
         )
+
+    def _switch_mode(self, gpu: Gpu, enabled: bool) -> None:
+        if not (gpu.mig and gpu.mig.enabled == gpu.mig.pending == enabled):
+            try:
+                self._hardware.set_mig_mode(gpu.uuid, enabled)
+            except TemporaryError:
+                self._refusals[gpu.uuid] = (enabled, time.monotonic())
+                raise
+        self._refusals.pop(gpu.uuid, None)
 
     def _inventory(self) -> Inventory:
         state = self._hardware.state()
@@ -146,9 +168,12 @@ class Fitter:
         return found[1].uuid if found else gpu.uuid
 
     def _read_setting(self, gpu_uuid: str, kind: str) -> str:
-        if kind == "time-slice":
+        if kind != "time-slice":
+            return str(self._hardware.compute_mode(gpu_uuid))
+        try:
             return get_time_slice(self._machine, gpu_uuid)
-        return str(self._hardware.compute_mode(gpu_uuid))
+        except InputError:
+            return "Default"  # all that a board without the setting can do; asking it for another interval fails
 
     def _write_setting(self, gpu_uuid: str, kind: str, value: str) -> None:
         if self._read_setting(gpu_uuid, kind) == value:
