@@ -1,6 +1,7 @@
 """`dra-gpu run`: the daemon."""
 
 import os
+import re
 import signal
 import sys
 import threading
@@ -32,6 +33,12 @@ def option(flag: str, name: str, text: str, variable: str = "", **rest: Any) -> 
     return click.option(flag, name, envvar=variable, show_envvar=True, help=text, **rest)
 
 
+def parse_node_name(context: click.Context, parameter: click.Parameter, text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", text):
+        raise click.BadParameter(f"{text!r} is not a node's name. Take it from `kubectl get nodes`.")
+    return text
+
+
 def parse_endpoint(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[str, int] | None:
     if not text:
         return None
@@ -42,7 +49,7 @@ def parse_endpoint(context: click.Context, parameter: click.Parameter, text: str
 
 
 @click.command("run")
-@option("--node-name", "node_name", "This node's name in the cluster.", required=True)
+@option("--node-name", "node_name", "This node's name in the cluster.", required=True, callback=parse_node_name)
 @click.option("--kubeconfig", type=AbsolutePath(), help="By default KUBECONFIG, or the pod's service account.")
 @option(
     "--config", "config", "A file, or a folder of them to choose from by label.", "CONFIG_FILE", type=AbsolutePath()
