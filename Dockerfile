@@ -1,4 +1,4 @@
-# Any glibc base with Python 3.11+ and its venv module will do: NVIDIA's libraries do not load under musl.
+# Any glibc base with Python 3.11+, its venv module and libstdc++ will do. NVIDIA's libraries do not load under musl.
 ARG BASE_IMAGE=docker.io/library/python:3.13-slim-trixie
 
 FROM ${BASE_IMAGE} AS tools
@@ -8,7 +8,8 @@ FROM tools AS dependencies
 COPY requirements.txt /src/
 RUN python3 -m venv --without-pip /opt/dra-gpu \
     && /opt/tools/bin/pip --python /opt/dra-gpu/bin/python install \
-        --no-cache-dir --no-deps --compile --requirement /src/requirements.txt
+        --no-cache-dir --no-deps --compile --requirement /src/requirements.txt \
+    && /opt/dra-gpu/bin/python -c "import grpc"
 
 # A stage of its own, so that a change to the source rebuilds, pushes and pulls only this small layer.
 FROM dependencies AS driver

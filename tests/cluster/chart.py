@@ -200,6 +200,14 @@ def merged(base, changes):
     return base | changes | {key: merged(base[key], changes[key]) for key in both}
 
 
+def token_for(api, pod=None):
+    """A token of the driver's service account, bound to the pod as kubelet would have it."""
+    bound_to = pod and {"apiVersion": "v1", "kind": "Pod", "name": pod["metadata"]["name"]}
+    request = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {"boundObjectRef": bound_to}}
+    reply = api.request("POST", f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{RELEASE}/token", request)
+    return json.loads(reply)["status"]["token"]
+
+
 def is_ready(pod):
     conditions = {condition["type"]: condition["status"] for condition in pod["status"].get("conditions", [])}
     return conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]

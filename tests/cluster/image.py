@@ -15,6 +15,7 @@ from pathlib import Path
 
 from dra_gpu.sim.cluster import images
 from dra_gpu.sim.cluster.cache import cache_root, cached, digest, report
+from dra_gpu.sim.cluster.debian import debian_packages
 
 ROOT = Path(__file__).parents[2]
 REPOSITORY = "localhost/dra-gpu"
@@ -58,10 +59,11 @@ def _build(files, base, tag, archive):
         for name, data in files.items():
             (context / name).parent.mkdir(parents=True, exist_ok=True)
             (context / name).write_bytes(data)
-        base_name = f"localhost/{base.parent.name}"
+        base_name = f"localhost/base-{base.parent.name}"
         if base_name not in _buildah(store, "images", "--format={{.Name}}").split():
             container = _buildah(store, "from", "scratch").strip()
             _buildah(store, "add", container, base, "/")
+            _buildah(store, "add", container, debian_packages("libstdc++6") / "usr/lib", "/usr/lib")
             _buildah(store, "commit", "--rm", container, base_name)
         name = f"{REPOSITORY}:{tag}"
         _buildah(

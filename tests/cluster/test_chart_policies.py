@@ -8,7 +8,7 @@ import pytest
 from dra_gpu.sim.cluster.api import ApiError
 from dra_gpu.sim.cluster.driver import in_served_version
 from tests.cluster import manifests
-from tests.cluster.chart import CHART, NAMESPACE, RELEASE
+from tests.cluster.chart import CHART, NAMESPACE, RELEASE, token_for
 from tests.waiting import wait_for
 
 OTHER = "other-node"
@@ -26,7 +26,7 @@ def install(cluster, namespace):
         cluster.run(*helm, "install", RELEASE, CHART, "--create-namespace", "--values=-", stdin=values)
         api.create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": OTHER}})
         holder = api.create(manifests.pod("holder", nodeName=cluster.node_name, serviceAccountName=RELEASE), NAMESPACE)
-        driver = client(api, {"apiVersion": "v1", "kind": "Pod", "name": "holder", "uid": holder["metadata"]["uid"]})
+        driver = api.with_token(token_for(api, holder))
         wait_until_enforced(cluster, driver)
         return driver
 
@@ -36,12 +36,6 @@ def install(cluster, namespace):
     for pod in namespace.items("pods", fieldSelector=f"spec.nodeName={OTHER}"):
         namespace.delete(pod, force=True)
     wait_for(lambda: not api.items("pods", NAMESPACE), "the token's pod to go")
-
-
-def client(api, bound_to=None):
-    request = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {"boundObjectRef": bound_to}}
-    reply = api.request("POST", f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{RELEASE}/token", request)
-    return api.with_token(json.loads(reply)["status"]["token"])
 
 
 def wait_until_enforced(cluster, driver):
@@ -112,7 +106,7 @@ def check_slices(cluster, driver):
     assert only_own in refusal(driver.create, resource_slice(api, node, nodeName=None, allNodes=True))
     assert "slices of gpu.nvidia.com" in refusal(driver.create, resource_slice(api, node, driver="nic.example.com"))
     assert "only to the pool" in refusal(driver.create, resource_slice(api, OTHER, nodeName=node))
-    assert "node (none)" in refusal(client(api).create, resource_slice(api, node))
+    assert "node (none)" in refusal(api.with_token(token_for(api)).create, resource_slice(api, node))
     assert api.get("resourceslices", "foreign") == foreign
 
 
