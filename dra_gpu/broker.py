@@ -56,20 +56,27 @@ class Broker:
         self._ledger, self._locks, self._specs, self._fitter = ledger, locks, specs, fitter
         self._runtime_knows_gids, self._on_change = runtime_knows_gids, on_change
 
-    def reserve(self, wanted: Holding, seconds: float = RECORD_LOCK_SECONDS) -> Holding:
+    def reserve(
+        self,
+        wanted: Holding,
+        seconds: float = RECORD_LOCK_SECONDS,
+        may_wait_for: Callable[[Holding], bool] = lambda claim: False,
+    ) -> Holding:
         """Record all of a holder's devices or none, or return the record that its ID already has.
 
         Kubelet hands out a legacy ID again as soon as it has forgotten the last pod, which may still be running.
         So legacy holders queue behind each other here, and `activate` makes the later one wait.
+        One that is only reserved also queues behind the claims that it `may_wait_for`.
         """
         with self._record_lock(wanted, seconds):
-            self._require_complete()
-            if existing := self._ledger.get(wanted.id):
+            holdings = self._all()
+            if existing := next((holding for holding in holdings if holding.id == wanted.id), None):
                 return existing
-            holders = rivals(wanted, self._ledger.read())
-            if holders := tuple(holder for holder in holders if "dra" in (holder.api, wanted.api)):
+            holders = tuple(holder for holder in rivals(wanted, holdings) if "dra" in (holder.api, wanted.api))
+            queues = (wanted.api, wanted.state) == ("legacy", "reserved") and all(map(may_wait_for, holders))
+            if holders and not queues:
                 raise Conflict(holders)
-            self._put(wanted)
+            self._add(wanted)
             return wanted
 
     def adopt(self, found: Holding) -> tuple[Holding, ...]:
@@ -77,8 +84,12 @@ class Broker:
         with self._record_lock(found):
             if self._ledger.get(found.id):
                 return ()
-            self._put(found)
-            return tuple(holder for holder in rivals(found, self._ledger.read()) if holder.state != "reserved")
+            holders = _in_the_way(found, self._ledger.read())
+            if holders and (found.api, found.injection, found.state) == ("legacy", "cdi", "active"):
+                # Kubelet's checkpoint does not say whether an answer of ours has had its turn. Only its spec does.
+                found = found if self._specs.path(found).exists() else replace(found, state="reserved")
+            self._add(found)
+            return () if found.state == "reserved" else holders
 
     def set_pods(self, holding: Holding, change: Callable[[tuple[str, ...]], Iterable[str]]) -> None:
         self._update(holding, lambda current: replace(current, pods=tuple(sorted(set(change(current.pods))))))
@@ -92,14 +103,12 @@ class Broker:
         with self._work_lock(holding) as current:
             if current is None:
                 raise TemporaryError("the grant was released while it was being prepared. It will be tried again.")
-            self._require_complete()
             return self._fit(current)
 
     def repair(self, holding: Holding) -> None:
         """Like `activate`, but never revives a holder that is being released."""
         with self._work_lock(holding) as current:
             if current and current.state != "releasing":
-                self._require_complete()
                 self._fit(current)
 
     def release(
@@ -108,32 +117,43 @@ class Broker:
         """Free a holder's devices. False: its processes or changes remain, and a later call will finish.
 
         The spec goes first, so that no container can start after `may_be_running` has looked.
-        Writes nothing when all goes well, so that it works on a full disk.
+        No write has to succeed, so it works on a full disk.
         """
         with self._work_lock(holding) as current:
             if current is None:
                 return True
             if only_if_unchanged and current != holding:
                 return False
-            self._require_complete()
+            self._all()
             self._specs.remove(current)
             try:
                 if current.state == "reserved" or not may_be_running(current):  # a reservation never had a spec
                     self._fitter.undo(current, self._others(current))
                     with self._record_lock(current):
+                        if self._ledger.get(current.id) != current:
+                            return False  # it has just got another pod, which nobody has asked about
+                        self._specs.remove_copy(current)
                         self._ledger.drop(current.id)
                     self._on_change()
                     return True
             except DraGpuError as error:
                 log.warning("cannot release yet; the devices stay held", holder=current.id, error=str(error))
-            self._update(current, lambda latest: replace(latest, state="releasing"))
+            if current.state != "reserved":
+                with contextlib.suppress(TemporaryError):  # left active, it is held all the same, and swept
+                    self._update(current, lambda latest: replace(latest, state="releasing"))
             return False
 
+    def restore_copy(self, holding: Holding) -> None:
+        with self._record_lock(holding):
+            if (current := self._ledger.get(holding.id)) and current.grants == holding.grants:
+                self._specs.keep_copy(current)
+
     def _fit(self, holding: Holding) -> Holding:
+        others = self._others(holding)
         if holding.state == "reserved":
             self._require_its_turn(holding)  # before planning, which would trip over the last holder's changes
         try:
-            changes, boot_id = self._fitter.plan(holding, self._others(holding)), self._fitter.boot_id()
+            changes, boot_id = self._fitter.plan(holding, others), self._fitter.boot_id()
 
             def record_intent(latest: Holding) -> Holding:
                 if latest.state == "reserved":
@@ -141,6 +161,7 @@ class Broker:
                 return replace(latest, state="active", changes=changes, boot_id=boot_id if changes else "")
 
             active = self._update(holding, record_intent)
+            self.restore_copy(active)  # nothing is changed or handed out that a lost record would forget
             self._fitter.apply(active)
             self._write_spec(active)
         except DraGpuError:
@@ -163,18 +184,21 @@ class Broker:
         with contextlib.suppress(DraGpuError):
             if (current := self._ledger.get(holding.id)) and current.state == "active":
                 self._fitter.undo(current, self._others(current))
+                self._specs.remove_copy(current)  # a rebuild must not find it active once another has had its turn
                 self._update(current, lambda latest: replace(latest, state="reserved", changes=(), boot_id=""))
 
     def _require_its_turn(self, holding: Holding) -> None:
-        if holders := rivals(holding, (other for other in self._ledger.read() if other.state != "reserved")):
+        if holders := _in_the_way(holding, self._all()):
             raise Conflict(holders)
 
-    def _require_complete(self) -> None:
-        if not self._ledger.is_complete():
+    def _all(self) -> tuple[Holding, ...]:
+        """Nothing is decided on a ledger that may lack a holder."""
+        if (holdings := self._ledger.read_if_complete()) is None:
             raise Rebuilding
+        return holdings
 
     def _others(self, holding: Holding) -> list[Holding]:
-        return [other for other in self._ledger.read() if other.id != holding.id]
+        return [other for other in self._all() if other.id != holding.id]
 
     def _update(self, holding: Holding, change: Callable[[Holding], Holding]) -> Holding:
         with self._record_lock(holding):
@@ -185,8 +209,14 @@ class Broker:
                 self._put(changed)
             return changed
 
+    def _add(self, holding: Holding) -> None:
+        self._locks.provide(_work_locks(holding))
+        self._put(holding)
+
     def _put(self, holding: Holding) -> None:
         self._ledger.put(holding)
+        with contextlib.suppress(TemporaryError):  # the record is what counts, and the copy is made up for later
+            self._specs.keep_copy(holding)
         self._on_change()
 
     def _record_lock(
@@ -198,8 +228,17 @@ class Broker:
     @contextlib.contextmanager
     def _work_lock(self, holding: Holding) -> Iterator[Holding | None]:
         """Yields the holder's current record; None if it is gone, or its ID has been granted anew."""
-        with self._locks.holding((f"work-{uuid}" for uuid in holding.gpu_uuids), WORK_LOCK_SECONDS):
+        with self._locks.holding(_work_locks(holding), WORK_LOCK_SECONDS):
             current = self._ledger.get(holding.id)
             yield (
                 current if current and (current.grants, current.created) == (holding.grants, holding.created) else None
             )
+
+
+def _work_locks(holding: Holding) -> list[str]:
+    return [f"work-{uuid}" for uuid in holding.gpu_uuids]
+
+
+def _in_the_way(holding: Holding, holdings: Iterable[Holding]) -> tuple[Holding, ...]:
+    """A reservation has no container yet, so it keeps nobody waiting."""
+    return rivals(holding, (other for other in holdings if other.state != "reserved"))

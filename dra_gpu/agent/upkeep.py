@@ -9,6 +9,7 @@ from dra_gpu.agent.claims import read_claim_of
 from dra_gpu.agent.loops import Jobs
 from dra_gpu.agent.parts import Parts
 from dra_gpu.agent.picture import Picture
+from dra_gpu.agent.reports import report
 from dra_gpu.broker import Conflict
 from dra_gpu.core.claims import allocation_of, describe_holders
 from dra_gpu.core.errors import DraGpuError
@@ -24,12 +25,17 @@ LOCAL_PAUSE, REPAIR_PAUSE, API_PAUSE = 0.5, 3.0, 30.0
 KUBELET_FIRST_SECONDS = 2.0
 # A short wait for the last holder to exit is normal, and worth no Event.
 QUIET_WAIT_SECONDS = 3.0
+# How often the temporary files of killed writers are looked for.
+TIDY_SECONDS = 60.0
 
 
 class Upkeep:
     def __init__(self, parts: Parts) -> None:
         self._parts, self.jobs = parts, Jobs(JOB_THREADS)
         self._in_place: dict[str, tuple[object, Signature | None]] = {}  # what each holder was last repaired for
+        self._copied: dict[str, tuple[Holding, Signature | None]] = {}
+        self._last: dict[str, Holding] = {}
+        self._tidy_at = 0.0
         self.has_run = False
 
     def step(self) -> float | None:
@@ -38,24 +44,46 @@ class Upkeep:
         if picture is None or not parts.ledger.is_complete():
             return None
         holdings = picture.view.holdings
-        ids = {holding.id for holding in holdings}
-        self.jobs.keep_only(ids)
-        for gone in self._in_place.keys() - ids:
+        last, self._last = self._last, {holding.id: holding for holding in holdings}
+        self.jobs.keep_only(set(self._last))
+        for gone in {*self._in_place, *self._copied} - self._last.keys():
             self._in_place.pop(gone, None)
+            self._copied.pop(gone, None)
+        for gone in last.keys() - self._last.keys():
+            self._make_sure_it_was_released(last[gone])
         in_transit = [self._tend(holding, picture) for holding in holdings]
         self.has_run = True
+        if time.monotonic() >= self._tidy_at:
+            self._tidy_at = time.monotonic() + TIDY_SECONDS
+            parts.ledger.tidy()
+            parts.specs.tidy()
         return 0.2 if any(in_transit) else None
+
+    def _make_sure_it_was_released(self, holding: Holding) -> None:
+        """A record that is removed together with its copy leaves no trace but a pod that still runs."""
+        parts = self._parts
+        suspects = [uid for uid in holding.pods if holding.state == "active" and self._is_alive(uid)]
+        if any(map(parts.witness.has_sandbox, suspects)) and parts.ledger.get(holding.id) is None:
+            parts.broker.adopt(holding)
+            report(parts.events, "LedgerDamaged", f"The record of {holding.id} was removed, and has been put back.")
+
+    def _is_alive(self, pod_uid: str) -> bool:
+        return (pod := self._parts.pods.get(pod_uid)) is not None and not pod.finished
 
     def _tend(self, holding: Holding, picture: Picture) -> bool:
         """True: something is about to happen to this holder."""
         submit, pods = self.jobs.submit, self._parts.pods
+        alive = any(map(self._is_alive, holding.pods))
+        if self._copied.get(holding.id) != (copy := (holding, signature(self._parts.specs.copy_path(holding)))):
+            submit("copy", holding.id, partial(self._restore_copy, *copy), REPAIR_PAUSE)
         if holding.state == "releasing":
-            submit("release", holding.id, partial(self._release, holding), LOCAL_PAUSE)
+            # A static pod comes back to life when kubelet makes its mirror pod again.
+            job = self._revive if holding.api == "legacy" and alive else self._release
+            submit("release", holding.id, partial(job, holding), LOCAL_PAUSE)
             return True
         if holding.api == "legacy" and not holding.pods:
             return False
         settled_in = abs(time.time() - holding.created) > KUBELET_FIRST_SECONDS
-        alive = any((pod := pods.get(uid)) and not pod.finished for uid in holding.pods)
         if not alive and pods.by_uid is not None and (holding.api == "legacy" or settled_in):
             pause = API_PAUSE if holding.api == "dra" and not holding.pods else REPAIR_PAUSE
             submit("sweep", holding.id, partial(self._sweep, holding), pause)
@@ -77,8 +105,19 @@ class Upkeep:
         return holding, gpus, faults, hardware.epoch, picture.runtime, self._parts.fitter.common_edits
 
     def _repair(self, holding: Holding, needs: object) -> bool:
+        """The file is noted as it was before, so that one altered right after the repair is not taken for ours."""
+        before = signature(self._parts.specs.path(holding))
         self._parts.broker.repair(holding)
-        self._in_place[holding.id] = (needs, signature(self._parts.specs.path(holding)))
+        self._in_place[holding.id] = (needs, before)
+        return True
+
+    def _restore_copy(self, holding: Holding, before: Signature | None) -> bool:
+        self._parts.broker.restore_copy(holding)
+        self._copied[holding.id] = (holding, before)
+        return True
+
+    def _revive(self, holding: Holding) -> bool:
+        self._parts.broker.activate(holding)
         return True
 
     def _start_legacy(self, holding: Holding) -> bool:

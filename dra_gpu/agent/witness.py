@@ -17,6 +17,8 @@ class Witness:
     def __init__(self, pods: OwnPods, runtime: Runtime, hardware: Hardware, kubelet_pods_folder: Path) -> None:
         self._pods, self._runtime, self._hardware, self._folder = pods, runtime, hardware, kubelet_pods_folder
         self._missed_since: dict[str, float] = {}
+        # A runtime that is down keeps its containers running, so once it has answered we wait for it to be back.
+        self._runtime_is_known = False
 
     def is_over(self, pod_uid: str) -> bool:
         """By the API server's account. A force-deleted pod is over while its containers still run."""
@@ -26,9 +28,11 @@ class Witness:
     def has_sandbox(self, pod_uid: str) -> bool | None:
         """None: the runtime cannot be asked."""
         try:
-            return self._runtime.has_pod(pod_uid)
+            present = self._runtime.has_pod(pod_uid)
         except TemporaryError:
             return None
+        self._runtime_is_known = True
+        return present
 
     def is_gone(self, pod_uid: str) -> bool:
         if not self.is_over(pod_uid):
@@ -50,7 +54,10 @@ class Witness:
 
     def _kubelet_is_done_with(self, pod_uid: str) -> bool:
         """Kubelet reports a final phase, or removes a pod's folder, only after it has stopped the containers."""
-        if (pod := self._pods.get(pod_uid)) is not None:
+        if self._runtime_is_known:
+            return False
+        # A restarted kubelet that refuses a running pod reports that first, and stops it afterwards.
+        if (pod := self._pods.get(pod_uid)) is not None and not pod.refused:
             return pod.finished
         if self._folder.is_dir():
             return not (self._folder / pod_uid).exists()

@@ -9,6 +9,7 @@ from dra_gpu.core.errors import InputError
 from dra_gpu.core.holdings import Holding
 
 FORMAT = 1
+SUFFIX = ".holder"
 _HOLDER_ID = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_-]{0,98}[A-Za-z0-9])?")
 
 

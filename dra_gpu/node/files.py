@@ -23,7 +23,8 @@ def replace_file(path: Path, content: bytes, *, durable: bool, mode: int = 0o644
                 os.fsync(file.fileno())
         temporary.replace(path)
     except OSError:
-        temporary.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            temporary.unlink()
         raise
     if durable:
         sync_folder(path.parent)
@@ -40,10 +41,10 @@ def sync_folder(folder: Path) -> None:
 Signature = tuple[int, int, int]
 
 
-def signature(path: Path | os.DirEntry[str]) -> Signature | None:
+def signature(path: Path | str) -> Signature | None:
     """Changes whenever the file does. None: there is no such file."""
     try:
-        status = path.stat()
+        status = os.stat(path)  # noqa: PTH116
     except (FileNotFoundError, NotADirectoryError):
         return None
     return status.st_ino, status.st_ctime_ns, status.st_size
@@ -52,7 +53,7 @@ def signature(path: Path | os.DirEntry[str]) -> Signature | None:
 def remove_leftovers(folder: Path, prefix: str = "") -> None:
     """Remove the temporary files of writers that were killed. A live writer's file is younger than a minute."""
     for path in folder.glob(f".{prefix}*{TEMPORARY_SUFFIX}"):
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > 60:
                 path.unlink()
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from dra_gpu.core.holdings import Holding
-from dra_gpu.core.records import checked_id, from_record, to_record
+from dra_gpu.core.records import SUFFIX, checked_id, from_record, to_record
 from dra_gpu.node.files import Signature, disk_error, remove_leftovers, replace_file, signature, sync_folder
 
-SUFFIX = ".holder"
 # Present only while the folder is known to list every holder. Nothing is granted or destroyed without it.
 COMPLETE = "complete"
+DAMAGED, DAMAGED_KEPT = ".damaged-", 16
 
 
 class Ledger:
@@ -25,29 +25,35 @@ class Ledger:
         vouched_ids: Callable[[], Iterable[str]] = tuple,
         on_damage: Callable[[str], None] = lambda message: None,
     ) -> None:
-        """`vouched_ids` names the holders that something else, their CDI spec, shows to exist."""
+        """`vouched_ids` names the holders that something else, the copy of their record, shows to exist."""
         self.folder = folder
         self._vouched_ids, self._on_damage = vouched_ids, on_damage
         self._mutex = threading.Lock()
         self._files: dict[str, tuple[Signature, Holding]] | None = None
         self._holdings: tuple[Holding, ...] = ()
-        self._dropped: set[str] = set()
+        self._listed: Signature | None = None
+        self._reported: set[str] = set()
         self.damage_count = 0
 
     def read(self) -> tuple[Holding, ...]:
         """Oldest first. The same tuple comes back for as long as nothing changes."""
         with self._mutex:
             known, files = self._files or {}, {}
-            for entry in self._entries():
-                holder_id = entry.name.removesuffix(SUFFIX)
-                if entry.name.endswith(SUFFIX) and (seen := signature(entry)):
+            try:
+                listed = signature(self.folder)
+                # On some filesystems a listing can miss a file that is being replaced.
+                for holder_id in self._listed_ids() | known.keys():
+                    if (seen := signature(f"{self.folder}/{holder_id}{SUFFIX}")) is None:
+                        continue
                     if holder_id in known and known[holder_id][0] == seen:
                         files[holder_id] = known[holder_id]
                     elif holding := self._load(holder_id):
                         files[holder_id] = (seen, holding)
-            if self._files is None or known.keys() - files.keys() - self._dropped:
-                self._look_for_lost_records()
-            self._dropped &= files.keys()
+                if self._files is None or listed != self._listed or known.keys() - files.keys():
+                    self._look_for_lost_records(files.keys())
+            except OSError as error:
+                raise disk_error("read the ledger in", self.folder, error) from error
+            self._listed = listed
             if files != self._files:
                 self._files = files
                 self._holdings = tuple(sorted((h for _, h in files.values()), key=lambda h: (h.created, h.id)))
@@ -61,32 +67,50 @@ class Ledger:
 
     def drop(self, holder_id: str) -> None:
         """Needs no free space."""
-        with self._mutex:
-            self._dropped.add(holder_id)
         try:
             self._path(holder_id).unlink(missing_ok=True)
             sync_folder(self.folder)
         except OSError as error:
             raise disk_error("remove a record from", self.folder, error) from error
 
+    def read_if_complete(self) -> tuple[Holding, ...] | None:
+        """The mark must be the same on both sides: reading may find damage, or overlap a rebuild."""
+        before = signature(self.folder / COMPLETE)
+        holdings = self.read()
+        return holdings if before and signature(self.folder / COMPLETE) == before else None
+
     def is_complete(self) -> bool:
-        self.read()
-        return (self.folder / COMPLETE).exists()
+        return self.read_if_complete() is not None
 
     def mark_complete(self, damage_count: int) -> None:
         """`damage_count` is from before the rebuild; damage since then calls for another one."""
-        remove_leftovers(self.folder)
+        self.tidy()
         self.read()
         with self._mutex:
-            if damage_count == self.damage_count:
+            self._look_for_lost_records(())
+            if damage_count == self.damage_count and not self._reported and not (self.folder / COMPLETE).exists():
                 self._write(self.folder / COMPLETE, b"")
+
+    def tidy(self) -> None:
+        remove_leftovers(self.folder)
+        set_aside = sorted(self.folder.glob(f"*{DAMAGED}*"), key=lambda path: path.name.rpartition(DAMAGED)[2])
+        for path in set_aside[:-DAMAGED_KEPT]:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
     def distrust(self) -> None:
         """There may be holders that the ledger does not list."""
         self.damage_count += 1
-        with contextlib.suppress(FileNotFoundError):
+        self._unmark()
+
+    def _unmark(self) -> None:
+        try:
             (self.folder / COMPLETE).unlink()
             sync_folder(self.folder)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise disk_error("write the ledger in", self.folder, error) from error
 
     def _path(self, holder_id: str) -> Path:
         return self.folder / (checked_id(holder_id) + SUFFIX)
@@ -100,14 +124,12 @@ class Ledger:
         except OSError as error:
             raise disk_error("write the ledger in", self.folder, error) from error
 
-    def _entries(self) -> list[os.DirEntry[str]]:
+    def _listed_ids(self) -> set[str]:
         try:
             with os.scandir(self.folder) as entries:
-                return list(entries)
+                return {entry.name.removesuffix(SUFFIX) for entry in entries if entry.name.endswith(SUFFIX)}
         except FileNotFoundError:
-            return []
-        except OSError as error:
-            raise disk_error("read the ledger in", self.folder, error) from error
+            return set()
 
     def _load(self, holder_id: str) -> Holding | None:
         path = self.folder / (holder_id + SUFFIX)
@@ -118,25 +140,25 @@ class Ledger:
         except FileNotFoundError:
             return None
         except (ValueError, IsADirectoryError) as error:
-            aside = path.with_name(f"{holder_id}.damaged-{time.time_ns()}")
+            aside = path.with_name(f"{holder_id}{DAMAGED}{time.time_ns()}")
             self._report_damage(f"The ledger's record {path.name} is damaged ({error}) and is kept as {aside}.")
-            try:
+            with contextlib.suppress(FileNotFoundError):  # the other instance has just done it
                 path.rename(aside)
-            except FileNotFoundError:
-                pass  # the other instance has just done it
-            except OSError as failure:
-                raise disk_error("set aside", path, failure) from failure
+            self._reported.add(holder_id)
             return None
-        except OSError as error:
-            raise disk_error("read", path, error) from error
         return holding
 
-    def _look_for_lost_records(self) -> None:
-        """A spec is removed before its record, so a spec without one means that the record was lost."""
-        lost = {holder for holder in self._vouched_ids() if not (self.folder / (holder + SUFFIX)).exists()}
-        # Ask again, in case an ordinary release came between the two looks.
-        if lost and (lost := lost & set(self._vouched_ids())):
+    def _look_for_lost_records(self, present: Iterable[str]) -> None:
+        """A copy comes after its record and goes before it, so a copy alone means that the record was lost."""
+        lost = set(self._vouched_ids()).difference(present)
+        # Look on both sides of the second question, in case of an ordinary grant or release meanwhile.
+        lost = {holder for holder in lost if not self._path(holder).exists()}
+        lost = {holder for holder in lost and lost & set(self._vouched_ids()) if not self._path(holder).exists()}
+        if lost - self._reported:
             self._report_damage(f"The ledger in {self.folder} has lost the records of {len(lost)} holders.")
+        elif lost:
+            self._unmark()
+        self._reported = lost
 
     def _report_damage(self, message: str) -> None:
         self.distrust()

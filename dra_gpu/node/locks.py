@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from dra_gpu.core.errors import TemporaryError
+from dra_gpu.node.files import disk_error
 
 # flock has no timeout. Threads queue on a mutex first, so this only paces a wait for another process.
 POLL_SECONDS = 0.005
@@ -30,12 +31,20 @@ class Locks:
                 if not mutex.acquire(timeout=max(0, deadline - time.monotonic())):
                     raise _busy(name, seconds)
                 stack.callback(mutex.release)
-                while (descriptor := self.try_take(name)) is None:
+                while (descriptor := self._try_or_explain(name)) is None:
                     if time.monotonic() > deadline:
                         raise _busy(name, seconds)
                     time.sleep(POLL_SECONDS)
                 stack.callback(os.close, descriptor)
             yield
+
+    def provide(self, names: Iterable[str]) -> None:
+        """Make these locks' files now, so that taking them later needs no room on the disk."""
+        try:
+            for name in names:
+                os.close(self._open(name))
+        except OSError as error:
+            raise disk_error("make a lock in", self._folder, error) from error
 
     def try_take(self, name: str) -> int | None:
         """A descriptor that holds the lock until it is closed, or None if the lock is taken."""
@@ -62,6 +71,12 @@ class Locks:
     def forget(self, name: str) -> None:
         """Only for a name that nobody will take again: a waiter would be left locking a deleted file."""
         self._path(name).unlink(missing_ok=True)
+
+    def _try_or_explain(self, name: str) -> int | None:
+        try:
+            return self.try_take(name)
+        except OSError as error:
+            raise disk_error("take a lock in", self._folder, error) from error
 
     def _path(self, name: str) -> Path:
         return self._folder / quote(name, safe="")

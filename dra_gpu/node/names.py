@@ -1,5 +1,6 @@
 """The stored numbers of this node's GPUs, which keep `gpu-3` meaning one board when minors change."""
 
+import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,12 +11,13 @@ import structlog
 from dra_gpu.core.gpu import Gpu
 from dra_gpu.core.holdings import Holding
 from dra_gpu.core.naming import assign_numbers
-from dra_gpu.node.files import disk_error, replace_file
+from dra_gpu.node.files import Signature, disk_error, replace_file, signature
 from dra_gpu.node.locks import Locks
 
 log = structlog.get_logger()
 
 FILE_NAME = "names.json"
+FORMAT = 1
 
 
 def read_numbers(path: Path) -> dict[str, int]:
@@ -26,28 +28,45 @@ def read_numbers(path: Path) -> dict[str, int]:
         raise ValueError("it does not map UUIDs to numbers")
     if len(set(numbers.values())) != len(numbers):
         raise ValueError("it gives one number to two boards")
+    if stored.get("format", FORMAT) != FORMAT:
+        raise ValueError(f"it has another format than {FORMAT}")
+    if stored.get("sha256") not in (None, _checksum(numbers)):
+        raise ValueError("its checksum does not match")
     return numbers
+
+
+def _checksum(numbers: Mapping[str, int]) -> str:
+    """Of the numbers alone, so that a later release can add keys. One changed digit would rename a board."""
+    lines = "".join(f"{uuid} {number}\n" for uuid, number in sorted(numbers.items()))
+    return hashlib.sha256(lines.encode()).hexdigest()
 
 
 class Names:
     def __init__(self, folder: Path, locks: Locks, holdings: Callable[[], Iterable[Holding]]) -> None:
         self._path, self._locks, self._holdings = folder / FILE_NAME, locks, holdings
         self._numbers: dict[str, int] = {}
+        self._seen: Signature | None = None
 
     def numbers(self, gpus: Sequence[Gpu]) -> Mapping[str, int]:
         """A name is durable before it is returned, and so before it is published."""
-        if all(gpu.uuid in self._numbers for gpu in gpus) and (not gpus or self._path.exists()):
+        all_named = all(gpu.uuid in self._numbers for gpu in gpus)
+        if all_named and (not gpus or signature(self._path) == self._seen):
             return self._numbers
+        try:
+            self._numbers = self._stored_for(gpus)
+        except OSError as error:
+            if not all_named:  # otherwise the file is only being restored, which can wait for room on the disk
+                raise disk_error("write", self._path, error) from error
+        return self._numbers
+
+    def _stored_for(self, gpus: Sequence[Gpu]) -> dict[str, int]:
         with self._locks.holding(["names"], seconds=5):
             stored = self._read()
             numbers = assign_numbers(stored or self._numbers or self._from_holdings(), gpus)
             if numbers != stored:
-                content = json.dumps({"format": 1, "numbers": numbers}, indent=1).encode()
-                try:
-                    replace_file(self._path, content, durable=True)
-                except OSError as error:
-                    raise disk_error("write", self._path, error) from error
-            self._numbers = numbers
+                content = {"format": FORMAT, "numbers": numbers, "sha256": _checksum(numbers)}
+                replace_file(self._path, json.dumps(content, indent=1).encode(), durable=True)
+            self._seen = signature(self._path)
         return numbers
 
     def _read(self) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""The CDI spec files. Each repeats its holder's record in a comment, from which a lost ledger is rebuilt."""
+"""The CDI spec files and, beside them, a copy of each holder's record, from which a lost ledger is rebuilt."""
 
 import contextlib
 import json
@@ -8,56 +8,79 @@ from typing import Any
 
 from dra_gpu.core.cdi import KINDS, file_prefix
 from dra_gpu.core.holdings import Holding
-from dra_gpu.core.records import checked_id, from_record, to_record
-from dra_gpu.node.files import disk_error, remove_leftovers, replace_file
+from dra_gpu.core.records import SUFFIX, checked_id, from_record, to_record
+from dra_gpu.node.files import Signature, disk_error, remove_leftovers, replace_file, signature
 
 # JSON is YAML, and YAML has comments. CDI's own annotations would need a newer runtime than containerd 1.7.2.
-RECORD_MARK = b"# dra-gpu "
+OUR_MARK = b"# dra-gpu "
+HEADING = OUR_MARK + b"keeps this file in place and undoes any edit.\n"
+# Runtimes read no subfolder. A copy outlasts the spec, which is withheld or withdrawn while a GPU changes hands.
+COPIES = ".dra-gpu"
 
 
 class Specs:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._copies: Mapping[Path, tuple[Signature | None, Holding]] = {}
 
     def path(self, holding: Holding) -> Path:
         return self.folder / f"{file_prefix(holding.api)}{checked_id(holding.id)}.yaml"
 
     def write(self, holding: Holding, spec: Mapping[str, Any]) -> None:
-        path = self.path(holding)
-        content = RECORD_MARK + to_record(holding) + json.dumps(spec, ensure_ascii=False).encode() + b"\n"
-        with contextlib.suppress(OSError):
-            if path.read_bytes() == content:
-                return
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            replace_file(path, content, durable=False)
-        except OSError as error:
-            raise disk_error("write a CDI spec in", self.folder, error) from error
+        _keep(self.path(holding), HEADING + json.dumps(spec, ensure_ascii=False).encode() + b"\n", 0o644)
 
     def remove(self, holding: Holding) -> None:
-        try:
-            self.path(holding).unlink(missing_ok=True)
-        except OSError as error:
-            raise disk_error("remove", self.path(holding), error) from error
+        _remove(self.path(holding))
 
     def is_foreign(self, holding: Holding) -> bool:
         """Whether another driver wrote a spec under this holder's name."""
         try:
-            return not self.path(holding).read_bytes().startswith(RECORD_MARK)
+            return not self.path(holding).read_bytes().startswith(OUR_MARK)
         except FileNotFoundError:
             return False
+        except OSError as error:
+            raise disk_error("read", self.path(holding), error) from error
+
+    def copy_path(self, holding: Holding) -> Path:
+        return self.folder / COPIES / (checked_id(holding.id) + SUFFIX)
+
+    def keep_copy(self, holding: Holding) -> None:
+        _keep(self.copy_path(holding), to_record(holding), 0o600)
+
+    def remove_copy(self, holding: Holding) -> None:
+        _remove(self.copy_path(holding))
 
     def recorded(self) -> Iterator[Holding]:
-        """The holders that our own specs name. Another driver's specs, and altered ones, prove nothing."""
-        for api in KINDS:
-            for path in self.folder.glob(f"{file_prefix(api)}*.yaml"):
-                with contextlib.suppress(FileNotFoundError, ValueError), path.open("rb") as file:
-                    line = file.readline()
-                    if line.startswith(RECORD_MARK):
-                        holding = from_record(line.removeprefix(RECORD_MARK))
-                        if self.path(holding) == path:
-                            yield holding
+        """The holders that the copies name. A damaged copy proves nothing."""
+        known, copies = self._copies, {}
+        for path in sorted((self.folder / COPIES).glob(f"*{SUFFIX}")):
+            with contextlib.suppress(OSError, ValueError):
+                seen = signature(path)
+                holding = known[path][1] if path in known and known[path][0] == seen else from_record(path.read_bytes())
+                if seen and holding.id + SUFFIX == path.name:
+                    copies[path] = (seen, holding)
+        self._copies = copies
+        return (holding for _, holding in copies.values())
 
     def tidy(self) -> None:
+        remove_leftovers(self.folder / COPIES)
         for api in KINDS:
             remove_leftovers(self.folder, file_prefix(api))
+
+
+def _keep(path: Path, content: bytes, mode: int) -> None:
+    with contextlib.suppress(OSError):
+        if path.read_bytes() == content:
+            return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, content, durable=False, mode=mode)
+    except OSError as error:
+        raise disk_error("write in the CDI folder", path.parent, error) from error
+
+
+def _remove(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        raise disk_error("remove", path, error) from error
