@@ -120,6 +120,15 @@ def test_the_scheduler_considers_claims(cluster, namespace, version):
     assert cluster.api.resource("ResourceClaim").api_version == f"resource.k8s.io/{version}"
 
 
+def test_the_node_cannot_reach_the_machines_cgroups_through_a_second_mount(cluster, tmp_path):
+    script = "from dra_gpu.sim.cluster import cgroups; cgroups.mount_as_root(); print(open('/proc/mounts').read())"
+    with_copy = ["unshare", "--mount", "sh", "-ec", 'mount --rbind /sys/fs/cgroup "$0"; exec "$@"', tmp_path]
+    mounts = cluster.run(*with_copy, sys.executable, "-c", script).stdout.strip().splitlines()
+    reachable = [Path(line.split()[1]) for line in mounts if line.split()[2] in ("cgroup", "cgroup2")]
+    assert reachable
+    assert [path for path in reachable if not path.is_relative_to(cgroups.ROOT)] == []
+
+
 def machine_state():
     sysctls = [path.read_text() for name in KUBELET_SYSCTLS if (path := Path("/proc/sys", name)).exists()]
     paths = ("/var/lib/kubelet", "/var/lib/cni", "/var/log/pods", "/opt/containerd", "/usr/libexec/kubernetes")

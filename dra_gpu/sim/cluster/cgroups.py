@@ -75,6 +75,8 @@ def mount_as_root() -> None:
     unified, mounted = is_unified(), hierarchies()
     aliases = {path: path.readlink() for path in ROOT.iterdir() if path.is_symlink()}
     call("umount", "--recursive", ROOT)
+    # Kubelet would find a copy elsewhere, such as in a chroot, and through it change the machine's own groups.
+    call("umount", "--all", "--lazy", "--types=cgroup,cgroup2")
     if unified:
         call("mount", "-t", "cgroup2", "cgroup2", ROOT)
         _hand_down_controllers(ROOT)
