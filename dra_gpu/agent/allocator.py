@@ -16,6 +16,7 @@ from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.core.holdings import Grant, Holding
 from dra_gpu.core.legacy import LegacyResource, check_request
 from dra_gpu.core.preference import prefer
+from dra_gpu.core.race import awaiting_admission, may_wait_for
 from dra_gpu.kubelet.checkpoint import GRANT_PREFIX, GRANT_VARIABLE
 
 log = structlog.get_logger()
@@ -53,8 +54,10 @@ class Allocator:
                 injection="plain" if plain else "cdi",
             )
             answer = self._plain_edits(holding) if plain else cdi.device_id(holding, holding.grants[0])
+            pods = parts.pods.by_uid or {}
+            newcomers = awaiting_admission(picture.view.holdings, pods)
             try:
-                parts.broker.reserve(holding, LOCK_SECONDS)
+                parts.broker.reserve(holding, LOCK_SECONDS, lambda claim: may_wait_for(claim, newcomers, pods))
             except Conflict as conflict:
                 raise TemporaryError(
                     f"the GPU went to {describe_holders(conflict.holders, None)} while this pod was being scheduled. "

@@ -155,7 +155,7 @@ class Daemon:
         parts.stopping.set()
         stop_loops([*self._leader_loops, *self._loops], parts.changes, seconds=3)
         self._upkeep.jobs.stop()
-        self._shim.stop()  # before the successor registers: kubelet closes the newest stream when an older one ends
+        self._shim.hand_over()  # before the successor registers: kubelet closes the newest stream when an older ends
         if self._leader_lock is not None:
             os.close(self._leader_lock)
         self._serving.stop()

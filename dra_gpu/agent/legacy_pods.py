@@ -10,7 +10,7 @@ import structlog
 from dra_gpu.agent.parts import Parts
 from dra_gpu.agent.reports import report_double_holding
 from dra_gpu.core.errors import TemporaryError
-from dra_gpu.core.holdings import Grant, Holding
+from dra_gpu.core.holdings import Grant, Holding, State
 from dra_gpu.core.legacy import portion_of
 from dra_gpu.core.pods import LEGACY_PREFIX
 from dra_gpu.core.sharing import Sharing
@@ -91,7 +91,8 @@ class LegacyPods:
             if parts.witness.is_gone(assignment.pod_uid):
                 self._dismissed.add(assignment)
             elif (found := self._holding(assignment)).grants:
-                report_double_holding(parts.events, found, parts.broker.adopt(found))
+                others = parts.broker.adopt(found)
+                report_double_holding(parts.events, found, others if found.state == "active" else ())
 
     def _holding(self, assignment: Assignment) -> Holding:
         picture = self._parts.observer.require()
@@ -103,18 +104,22 @@ class LegacyPods:
             for device_id in assignment.device_ids
             if (portion := portion_of(device_id, picture.view, picture.config))
         )
-        pod = self._parts.pods.get(assignment.pod_uid)
-        # A pod of ours that has not started may be waiting for its spec, and must go on waiting for its turn.
-        waiting = ours and assignment.uses_cdi and pod is not None and not pod.started
         return Holding(
             _holder_id(assignment),
             "legacy",
-            "reserved" if waiting else "active",
+            self._state(assignment.pod_uid) if ours and assignment.uses_cdi else "active",
             grants,
             pods=(assignment.pod_uid,),
             created=time.time(),
             injection="foreign" if not ours else "cdi" if assignment.uses_cdi else "plain",
         )
+
+    def _state(self, pod_uid: str) -> State:
+        """A pod of ours without a spec may have been waiting for its turn, and must not get one out of turn."""
+        if self._parts.witness.is_over(pod_uid):
+            return "releasing"
+        pod = self._parts.pods.get(pod_uid)
+        return "active" if pod and pod.started else "reserved"
 
 
 def _holder_id(assignment: Assignment) -> str:

@@ -1,6 +1,7 @@
 """One consistent look at the node, shared by everything that is derived from it."""
 
 import threading
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,9 @@ from dra_gpu.core.changes import as_administered
 from dra_gpu.core.config import Config
 from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.core.gpu import Fault, Inventory
+from dra_gpu.core.holdings import Holding
 from dra_gpu.core.legacy import LegacyResource, legacy_resources, legacy_warnings
+from dra_gpu.core.race import Departures
 from dra_gpu.core.runtimes import RuntimeSupport
 from dra_gpu.core.view import Features, GpuPolicy, NodeView
 from dra_gpu.node.hardware import Hardware, HardwareState
@@ -35,6 +38,12 @@ class Picture:
     runtime: RuntimeSupport
     hardware: HardwareState
     rule_warnings: tuple[str, ...]
+    departed: tuple[Holding, ...] = ()  # just released, and not yet offered to the other API
+
+    @cached_property
+    def slices_view(self) -> NodeView:
+        cooling = tuple(holding for holding in self.departed if holding.api == "legacy")
+        return replace(self.claims_view, holdings=self.claims_view.holdings + cooling)
 
     @cached_property
     def claims_view(self) -> NodeView:
@@ -71,6 +80,7 @@ class Observer:
         self._mutex = threading.Lock()
         self._last: tuple[object, Picture] | None = None
         self._policies: tuple[object, Mapping[str, GpuPolicy], tuple[str, ...]] = (None, {}, ())
+        self._departures = Departures()
         self.config: Config | None = None
         self.features: Features | None = None
         self.runtime = RuntimeSupport()
@@ -88,14 +98,15 @@ class Observer:
             if hardware is None or config is None or features is None:
                 return None
             refused_modes = self.refused_modes
-            inputs = (before, hardware, holdings, config, features, runtime, closures, refused_modes)
+            departed = self._departures.recent(holdings, time.monotonic()) if config.legacy_mode == "shim" else ()
+            inputs = (before, hardware, holdings, departed, config, features, runtime, closures, refused_modes)
             if self._last is None or self._last[0] != inputs:
                 inventory = as_administered(hardware.inventory or NO_GPUS, before + holdings, self._machine.boot_id())
                 numbers = self._names.numbers(inventory.gpus)
                 by_gpu, warnings = self._policies_for(config, inventory, numbers)
                 faults = hardware.faults + _closed(inventory, closures)
                 view = NodeView(inventory, numbers, by_gpu, holdings, faults, refused_modes)
-                self._last = (inputs, Picture(view, config, features, runtime, hardware, warnings))
+                self._last = (inputs, Picture(view, config, features, runtime, hardware, warnings, departed))
             return self._last[1]
 
     def require(self) -> Picture:

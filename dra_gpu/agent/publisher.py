@@ -39,7 +39,7 @@ class Publisher:
             return
         if self._specs is None or self._specs[0] is not picture:
             order, evict = picture.config.mig_order, parts.settings.evict
-            specs = slice_specs(picture.claims_view, picture.features, parts.node.name, mig_order=order, evict=evict)
+            specs = slice_specs(picture.slices_view, picture.features, parts.node.name, mig_order=order, evict=evict)
             self._specs = (picture, specs)
         state = (self._specs[1], self.slices.mirror.objects, node.uid)
         if state != self._in_step:

@@ -28,6 +28,7 @@ class LegacyDevice:
     healthy: bool
     sharing: Sharing
     retired: bool = False  # listed only for the pod that holds it
+    claimed: bool = False  # unhealthy for no other reason than a claim
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,6 @@ class _Health:
         self._present |= {(gpu.uuid, None) for gpu in gpus if not in_mig_mode(gpu)}
         self._claimed: dict[str, list[Portion]] = defaultdict(list)
         self._granted: dict[str, list[Grant]] = defaultdict(list)
-        self._held: set[tuple[str, str]] = set()
         self._in_use: set[tuple[str, str]] = set()
         for holding in view.holdings:
             if holding.api == "dra":
@@ -106,12 +106,17 @@ class _Health:
                 continue
             for grant in holding.grants:
                 self._granted[grant.portion.gpu_uuid].append(grant)
-                self._held.add((grant.request, grant.device))
                 if holding.state != "releasing":
                     self._in_use.add((grant.request, grant.device))
 
     def checked(self, resource: str, device: LegacyDevice) -> LegacyDevice:
-        return device if self._is_usable((resource, device.id), device) else replace(device, healthy=False)
+        key = (resource, device.id)
+        if not (device.healthy and self._is_usable(key, device)):
+            return replace(device, healthy=False)
+        # The scheduler counts the pod that uses an ID, so taking the ID away would count it twice.
+        if key in self._in_use or device.portion.fits(self._claimed[device.portion.gpu_uuid]):
+            return device
+        return replace(device, healthy=False, claimed=True)
 
     def _is_usable(self, key: tuple[str, str], device: LegacyDevice) -> bool:
         portion = device.portion
@@ -119,8 +124,6 @@ class _Health:
             return False
         if key in self._in_use:
             return True
-        if key not in self._held and not portion.fits(self._claimed[portion.gpu_uuid]):
-            return False
         # MPS puts a GPU in exclusive mode, so its replicas cannot join time-sliced ones.
         return not any(
             portion.excludes(grant.portion) or (grant.sharing != device.sharing and portion.overlaps(grant.portion))

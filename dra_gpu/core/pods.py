@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from dra_gpu.core.quantity import parse_quantity
+
 LEGACY_PREFIX = "nvidia.com/"
 # A static pod's copy in the API has a UID of its own; kubelet and the runtime use this one.
 _STATIC_UID = "kubernetes.io/config.mirror"
@@ -20,6 +22,11 @@ class Pod:
     finished: bool = False  # kubelet reports a final phase only once every container has stopped
     deleting: bool = False
     refused: bool = False  # kubelet could not give it the devices that the scheduler counted on
+    legacy_counts: tuple[tuple[str, int], ...] = ()  # how many IDs of each resource kubelet must find for it
+    admitted: bool = False
+    ending: bool = False  # deleting, finished, or only waiting for kubelet to say so
+    endless: bool = False  # its containers restart whenever they exit
+    controlled: bool = False
 
 
 def pod_from(pod: Mapping[str, Any]) -> Pod:
@@ -48,7 +55,32 @@ def pod_from(pod: Mapping[str, Any]) -> Pod:
         finished=status.get("phase") in ("Succeeded", "Failed"),
         deleting="deletionTimestamp" in metadata,
         refused=status.get("reason") == "UnexpectedAdmissionError",
+        legacy_counts=_legacy_counts(spec),
+        admitted="startTime" in status,
+        ending="deletionTimestamp" in metadata or _has_run_out(spec, status),
+        endless=spec.get("restartPolicy", "Always") == "Always",
+        controlled=any(owner.get("controller") for owner in metadata.get("ownerReferences", ())),
     )
+
+
+def _legacy_counts(spec: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
+    """The most that its containers hold at one time. An ordinary init container passes its IDs on."""
+    containers = [(each, each.get("restartPolicy") == "Always") for each in spec.get("initContainers", ())]
+    kept: dict[str, int] = {}
+    most: dict[str, int] = {}
+    for container, keeps in [*containers, *((each, True) for each in spec["containers"])]:
+        for name, limit in container.get("resources", {}).get("limits", {}).items():
+            if name.startswith(LEGACY_PREFIX) and (count := int(parse_quantity(str(limit)))):
+                most[name] = max(most.get(name, 0), kept.get(name, 0) + count)
+                kept[name] = kept.get(name, 0) + count * keeps
+    return tuple(most.items())
+
+
+def _has_run_out(spec: Mapping[str, Any], status: Mapping[str, Any]) -> bool:
+    exits = [each.get("state", {}).get("terminated") for each in status.get("containerStatuses", ())]
+    policy = spec.get("restartPolicy")
+    final = [end and (policy == "Never" or (policy == "OnFailure" and end.get("exitCode") == 0)) for end in exits]
+    return status.get("phase") in ("Succeeded", "Failed") or (bool(final) and all(final))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """One extended resource, served through the device plugin API."""
 
 import hashlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -40,8 +41,8 @@ class DevicePlugin:
         self._name, self._allocator, self._on_end = resource.name, allocator, on_end
         self._kubelet = folder / KUBELET_SOCKET
         self._kubelet_signature = signature(self._kubelet)
-        self._feed = Feed(_device_list(resource))
-        self._ended = False
+        self._offered, self._feed = resource, Feed(_device_list(resource))
+        self._ended, self._mutex = False, threading.Lock()
         methods = {
             "GetDevicePluginOptions": lambda request, context: OPTIONS,
             "ListAndWatch": self._list_and_watch,
@@ -63,8 +64,16 @@ class DevicePlugin:
     def is_serving(self) -> bool:
         return not self._ended and self._server.is_in_place() and signature(self._kubelet) == self._kubelet_signature
 
-    def offer(self, resource: LegacyResource, *, even_if_same: bool = False) -> None:
-        self._feed.send(_device_list(resource), even_if_same=even_if_same)
+    def offer(self, resource: LegacyResource) -> None:
+        with self._mutex:
+            if resource is not self._offered:
+                self._offered = resource
+                self._feed.send(_device_list(resource))
+
+    def repeat(self) -> None:
+        """Kubelet marks every ID unhealthy when an earlier plugin's stream ends, even after our first list."""
+        with self._mutex:
+            self._feed.send(_device_list(self._offered), even_if_same=True)
 
     def stop(self) -> None:
         self._feed.close()

@@ -66,10 +66,10 @@ def test_admin_access_takes_nothing_unless_it_switched_mig_mode():
     assert counts(holding(EIGHT, switched), Config()) == {"gpu": (8, 7)}
 
 
-@pytest.mark.parametrize("state", ["reserved", "active", "releasing"])
-def test_a_held_id_is_never_unhealthy_because_of_a_claim(state):
+@pytest.mark.parametrize(("state", "healthy"), [("reserved", 8), ("active", 8), ("releasing", 7)])
+def test_a_claim_takes_a_held_id_only_once_the_scheduler_has_stopped_counting_its_pod(state, healthy):
     view = holding(EIGHT, pod_on(devices(EIGHT, Config())[0], state=state), claim(Portion(uuid(0))))
-    assert counts(view, Config()) == {"gpu": (8, 8)}
+    assert counts(view, Config()) == {"gpu": (8, healthy)}
 
 
 def test_a_fault_takes_all_that_it_hits_and_nothing_else():
