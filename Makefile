@@ -4,6 +4,10 @@ PYTHON ?= python3
 VENV ?= .venv
 # Each worker runs a cluster of its own.
 WORKERS ?= 2
+# The size of `make chaos`.
+SEED ?= 1
+PODS ?= 1000
+FAULTS ?= 200
 
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadfile
@@ -11,7 +15,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadfile
 CLUSTER_NEEDS := ip:iproute2 openssl:openssl mount:mount update-ca-certificates:ca-certificates
 TEST_NEEDS := $(CLUSTER_NEEDS) buildah:buildah git:git mmdebstrap:mmdebstrap
 
-.PHONY: help demo test lint test-unit test-cluster test-long proto pins setup cluster-packages test-packages
+.PHONY: help bench demo test lint test-unit test-cluster test-long chaos proto pins setup cluster-packages test-packages
 .NOTPARALLEL:
 
 help:
@@ -38,6 +42,13 @@ test-cluster: setup ## Run the tests on real Kubernetes
 
 test-long: setup ## Run the tests that take minutes each
 	$(PYTEST) -m long --timeout=3600
+
+chaos: setup ## Churn pods while breaking the node; takes SEED, PODS and FAULTS
+	CHAOS_SEED=$(SEED) CHAOS_PODS=$(PODS) CHAOS_FAULTS=$(FAULTS) \
+	  $(BIN)/python -m pytest --capture=no --timeout=0 tests/cluster/test_chaos.py
+
+bench: cluster-packages $(VENV)/.installed ## Measure speed and memory, beside another driver if ARGS names one
+	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 proto: $(VENV)/.installed ## Regenerate the gRPC code
 	$(BIN)/python proto/generate.py

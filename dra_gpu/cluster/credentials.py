@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from dra_gpu.core.errors import InputError
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_TLS_FILES = {"certificate-authority": "ca_certs", "client-certificate": "cert_file", "client-key": "key_file"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,8 @@ def find_credentials(kubeconfig: Path | None, context: str | None) -> Credential
     in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and (SERVICE_ACCOUNT / "token").exists()
     if in_pod and not (kubeconfig or context or os.environ.get("KUBECONFIG")):
         return of_service_account(SERVICE_ACCOUNT, os.environ)
-    return _of_kubeconfig(kubeconfig, context)
+    path = str(kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
+    return _of_plain_kubeconfig(Path(path), context) or _of_kubeconfig(path, context)
 
 
 def of_service_account(folder: Path, environ: Mapping[str, str]) -> Credentials:
@@ -38,11 +42,30 @@ def of_service_account(folder: Path, environ: Mapping[str, str]) -> Credentials:
     )
 
 
-def _of_kubeconfig(kubeconfig: Path | None, context: str | None) -> Credentials:
+def _of_plain_kubeconfig(path: Path, context: str | None) -> Credentials | None:
+    """The same saving for one file that names only a server, a token and certificate files. None: anything else."""
+    try:
+        content = yaml.safe_load(path.read_bytes())
+
+        def entry(kind: str, name: str) -> dict[str, str]:
+            return dict(next(item[kind] for item in content[f"{kind}s"] if item["name"] == name))
+
+        chosen = entry("context", context or content["current-context"])
+        given = entry("cluster", chosen["cluster"]) | entry("user", chosen["user"])
+        server, token = given.pop("server").rstrip("/"), given.pop("token", None)
+        files = {_TLS_FILES[key]: path.parent / value for key, value in given.items()}
+    except (OSError, yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError, StopIteration):
+        return None
+    if not all(map(Path.is_file, files.values())) or any(name.lower().endswith("_proxy") for name in os.environ):
+        return None
+    tls = {name: str(file) for name, file in files.items()}
+    return Credentials(server, tls, lambda: token and f"Bearer {token}", chosen.get("namespace", "default"))
+
+
+def _of_kubeconfig(path: str, context: str | None) -> Credentials:
     from kubernetes import config
     from kubernetes.client import Configuration
 
-    path = str(kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
     settings: Any = Configuration()
     try:
         config.load_kube_config(path, context, settings, persist_config=False)

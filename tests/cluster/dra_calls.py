@@ -21,7 +21,7 @@ def allocated_claim(namespace, name, *devices, config=()):
 
 
 @contextlib.contextmanager
-def _short_path(node):
+def short_socket_path(node):
     """From outside the node, the socket's own path is longer than a socket address."""
     folder = os.open(node.state_folder, os.O_RDONLY)
     try:
@@ -31,7 +31,7 @@ def _short_path(node):
 
 
 def _call(node, method, request, api):
-    with _short_path(node) as socket:
+    with short_socket_path(node) as socket:
         answers = call(socket, api.DESCRIPTOR.services_by_name["DRAPlugin"], method, request, 45).claims
     assert set(answers) == {each.uid for each in request.claims}
     return [answers[each.uid] for each in request.claims]

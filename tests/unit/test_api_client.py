@@ -10,7 +10,7 @@ import pytest
 
 from dra_gpu.cluster import features
 from dra_gpu.cluster.client import ApiError, Client
-from dra_gpu.cluster.credentials import Credentials, of_service_account
+from dra_gpu.cluster.credentials import Credentials, find_credentials, of_service_account
 from dra_gpu.cluster.events import BURST, REPEAT_SECONDS, SECONDS_PER_EVENT, RateLimit
 from dra_gpu.cluster.mirror import Mirror
 from dra_gpu.cluster.pods import read_claim
@@ -189,6 +189,27 @@ def test_a_bad_kubeconfig_is_named(tmp_path, content):
         (tmp_path / "config").write_text(content)
     with pytest.raises(InputError, match=f"cannot use the kubeconfig {tmp_path}/config"):
         Client.connect(tmp_path / "config")
+
+
+@pytest.mark.parametrize("source", ["token", "tokenFile", "exec"])
+def test_a_kubeconfig_gives_the_same_credentials_by_either_reader(tmp_path, source):
+    reply = {"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": "secret"}}
+    program = {"apiVersion": reply["apiVersion"], "command": "echo", "args": [json.dumps(reply)]}
+    user = {source: {"token": "secret", "tokenFile": "token", "exec": program}[source]}
+    contexts = [{"name": name, "context": {"cluster": "c", "user": "u", "namespace": name}} for name in ("one", "two")]
+    clusters = [{"name": "c", "cluster": {"server": "https://127.0.0.1:1/", "certificate-authority": "ca"}}]
+    content = {
+        "current-context": "one",
+        "contexts": contexts,
+        "clusters": clusters,
+        "users": [{"name": "u", "user": user}],
+    }
+    for name, text in ("config", json.dumps(content)), ("ca", "certificate"), ("token", "secret"):
+        (tmp_path / name).write_text(text)
+
+    found = find_credentials(tmp_path / "config", "two")
+    assert (found.server, found.namespace, found.authorization()) == ("https://127.0.0.1:1", "two", "Bearer secret")
+    assert found.tls == {"ca_certs": str(tmp_path / "ca")}
 
 
 def test_events_are_neither_repeated_nor_sent_in_floods():
