@@ -1,7 +1,7 @@
 """What a fleet of drivers asks of one API server. Needs root.
 
 Run `python -m benchmarks.fleet`. It runs 50 drivers of 8 simulated H100s for 50 Node objects that have no kubelet, and
-the real node's driver for the cost of a pod. The API server does the counting, by a flow schema for the drivers' account.
+the real node's driver for the cost of a pod. The API server counts, by a flow schema for the drivers' account.
 """
 
 import contextlib

@@ -46,10 +46,10 @@ class Kubelet:
 
 @contextlib.contextmanager
 def as_kubelet(node):
-    with short_socket_path(node) as socket:
-        with grpc.insecure_channel(f"unix:{socket}", [("grpc.default_authority", "localhost")]) as channel:
-            grpc.channel_ready_future(channel).result(30)
-            yield Kubelet(channel)
+    options = [("grpc.default_authority", "localhost")]
+    with short_socket_path(node) as socket, grpc.insecure_channel(f"unix:{socket}", options) as channel:
+        grpc.channel_ready_future(channel).result(30)
+        yield Kubelet(channel)
 
 
 def new_claim(namespace, device):
