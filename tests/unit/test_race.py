@@ -1,0 +1,184 @@
+from dataclasses import replace
+
+import pytest
+
+from dra_gpu.core.allocatable import allocatable_edits, healthy_ids_of, leftover_resources
+from dra_gpu.core.config import Config
+from dra_gpu.core.gpu import Fault
+from dra_gpu.core.legacy import legacy_resources
+from dra_gpu.core.pods import Node, Pod, pod_from
+from dra_gpu.core.portions import Portion
+from dra_gpu.core.race import (
+    BINDING_SECONDS,
+    COOLING_SECONDS,
+    LONGEST_GRACE_SECONDS,
+    Departures,
+    Spares,
+    ending_holders,
+    may_wait_for,
+    view_for_next_pods,
+)
+from dra_gpu.core.view import GpuPolicy
+from tests.small_nodes import claim, h100, node, pod_on, uuid
+
+GPU = "nvidia.com/gpu"
+FOUR = node(*map(h100, range(4)))
+
+
+def listed(view=FOUR, holdings=None, **changes):
+    (resource,) = legacy_resources(replace(view, holdings=tuple(holdings or view.holdings), **changes), Config())
+    return resource
+
+
+def claims(*numbers):
+    return [claim(Portion(uuid(number))) for number in numbers]
+
+
+def legacy(uid="legacy", count=1, **fields):
+    return Pod(uid, "namespace", uid, legacy_counts=((GPU, count),), **fields)
+
+
+def held_by(pod, number):
+    return replace(pod_on(listed().devices[number]), pods=(pod.uid,))
+
+
+def by_uid(*pods):
+    return {pod.uid: pod for pod in pods}
+
+
+def healthy(spares, holdings, shown, now, *pods, **changes):
+    return len(healthy_ids_of(spares.added_to(listed(FOUR, holdings, **changes), shown, holdings, by_uid(*pods), now)))
+
+
+def test_a_claimed_id_stays_listed_until_the_node_has_shown_the_loss_for_a_while():
+    spares, taken = Spares(), claims(0, 1)
+    assert healthy(spares, [], 4, 0) == 4
+    assert [healthy(spares, taken, 4, now) for now in (10, 12)] == [4, 4]
+    assert (healthy(spares, taken, 2, 12 + BINDING_SECONDS / 2), spares.in_grace) == (4, True)
+    assert (healthy(spares, taken, 2, 12 + BINDING_SECONDS), spares.in_grace) == (2, False)
+    assert healthy(spares, taken, 4, 14) == 2
+
+
+def test_a_node_that_cannot_be_patched_does_not_keep_it_listed():
+    spares = Spares()
+    healthy(spares, [], 4, 0)
+    assert [healthy(spares, claims(0), 4, now) for now in (0, LONGEST_GRACE_SECONDS)] == [4, 3]
+
+
+def test_a_faulty_gpu_is_never_a_spare():
+    spares, faults = Spares(), (Fault(uuid(0), "gpu-lost", ""),)
+    healthy(spares, [], 4, 0)
+    assert healthy(spares, claims(0), 4, 0, legacy(count=4), faults=faults) == 3
+
+
+@pytest.mark.parametrize(
+    ("newcomer", "expected"),
+    [
+        (legacy(), 2),
+        (legacy(count=2), 3),
+        (legacy(count=9), 4),
+        (legacy(count=2, admitted=True), 2),
+        (legacy(count=2, ending=True), 2),
+    ],
+)
+def test_pods_on_their_way_are_left_as_many_ids_as_they_lack(newcomer, expected):
+    running = legacy("running")
+    assert healthy(Spares(), [*claims(0, 1), held_by(running, 3)], 2, 0, running, newcomer) == expected
+
+
+JOB, SERVICE = Pod("user", "namespace", "user", ("gpu",)), Pod("user", "namespace", "user", ("gpu",), endless=True)
+REPLICA = legacy(endless=True, controlled=True)
+
+
+@pytest.mark.parametrize(
+    ("user", "newcomers", "expected"),
+    [
+        (JOB, [legacy(controlled=True)], True),
+        (JOB, [legacy(endless=True)], True),
+        (JOB, [], True),
+        (JOB, [REPLICA], False),
+        (JOB, [REPLICA, legacy("bare")], True),
+        (SERVICE, [legacy()], False),
+        (replace(SERVICE, ending=True), [REPLICA], True),
+        (replace(JOB, claims=("one", "two")), [legacy()], False),
+        (replace(JOB, legacy_counts=((GPU, 1),)), [legacy()], False),
+    ],
+)
+def test_a_pod_waits_only_where_that_ends_and_a_refusal_costs_something(user, newcomers, expected):
+    assert may_wait_for(replace(claims(0)[0], pods=("user",)), newcomers, by_uid(user)) is expected
+
+
+def test_a_released_claims_gpu_cools_before_legacy_pods_get_it():
+    departures, (first, second) = Departures(), claims(0, 1)
+    assert departures.recent((first, second), 0) == ()
+    counts = [
+        len(healthy_ids_of(listed(view_for_next_pods(FOUR, (), departures.recent((second,), now)))))
+        for now in (5, 5 + COOLING_SECONDS / 2, 5 + COOLING_SECONDS)
+    ]
+    assert counts == [3, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("others", "policies", "expected"),
+    [([], {}, 4), (claims(0), {}, 3), ([], {uuid(0): GpuPolicy(exclude=True)}, 3)],
+    ids=["offered", "claimed", "retired"],
+)
+def test_an_id_that_the_next_pod_cannot_have_leaves_before_its_pod_does(others, policies, expected):
+    def count(pod):
+        view = replace(FOUR, holdings=(held_by(pod, 0), *others), policies=policies)
+        return len(healthy_ids_of(listed(view_for_next_pods(view, ending_holders(view.holdings, by_uid(pod)), ()))))
+
+    assert (count(legacy()), count(legacy(ending=True))) == (4, expected)
+
+
+def showing(capacity, allocatable):
+    return Node("uid", {}, {}, {GPU: str(capacity)}, {GPU: str(allocatable)}, False, "")
+
+
+@pytest.mark.parametrize(
+    ("shown", "confirmed", "expected"),
+    [
+        ((4, 4), [], ({}, {GPU: "3"})),
+        ((4, 2), [], ({}, {})),
+        ((4, 2), [GPU], ({}, {GPU: "3"})),
+        ((8, 3), [GPU], ({GPU: "4"}, {})),
+        ((4, 3), [GPU], ({}, {})),
+    ],
+)
+def test_the_nodes_count_falls_at_once_and_rises_once_kubelet_agrees(shown, confirmed, expected):
+    assert allocatable_edits({GPU: listed(FOUR, claims(0))}, showing(*shown), confirmed) == expected
+
+
+def test_only_a_resource_that_nobody_serves_is_left_over():
+    assert leftover_resources(showing(8, 0)) == leftover_resources(replace(showing(0, 0), allocatable={})) == {GPU}
+    assert leftover_resources(showing(8, 1)) == set()
+
+
+def read_pod(spec, **status):
+    metadata = {"uid": "uid", "namespace": "namespace", "name": "name"}
+    return pod_from({"metadata": metadata, "spec": {"containers": [], **spec}, "status": status})
+
+
+@pytest.mark.parametrize(("init", "expected"), [(1, 4), (5, 6)])
+def test_a_pod_needs_the_most_that_its_containers_hold_at_once(init, expected):
+    def using(count, **fields):
+        return {"resources": {"limits": {GPU: str(count), "cpu": "1"}}, **fields}
+
+    spec = {"initContainers": [using(1, restartPolicy="Always"), using(init)], "containers": [using(1), using(2)]}
+    assert read_pod(spec).legacy_counts == ((GPU, expected),)
+
+
+@pytest.mark.parametrize(
+    ("policy", "codes", "expected"),
+    [
+        ("Never", [0, 1], True),
+        ("Never", [0, None], False),
+        ("Never", [], False),
+        ("OnFailure", [0], True),
+        ("OnFailure", [1], False),
+        ("Always", [0], False),
+    ],
+)
+def test_a_pod_is_ending_once_no_container_will_run_again(policy, codes, expected):
+    states = [{"state": {"running": {}} if code is None else {"terminated": {"exitCode": code}}} for code in codes]
+    assert read_pod({"restartPolicy": policy}, phase="Running", containerStatuses=states).ending is expected
