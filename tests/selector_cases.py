@@ -53,7 +53,10 @@ true || @.missing == 1
 @[?'type'].hasValue() && @[?'type'].value() == 'gpu'
 @.?profile.or(@.?type).value() == 'gpu'
 @.?type.orValue(@.missing) == 'gpu'
-@.?type == optional.of('gpu') && @.?profile == optional.none()
+optional.of(1) == optional.of(1) && optional.of(1) != optional.none()
+@.?productName.orValue('').startsWith('N') && @.?type.orValue('') == @.type
+cel.bind(name, @.productName.lowerAscii(), name.contains('h100'))
+@.productName.split(' ').exists(word, word == 'H100')
 @.?index.optMap(i, i + 1).orValue(0) == 4
 @.?type.optFlatMap(t, @.?uuid).hasValue()
 !optional.ofNonZeroValue('').hasValue()
@@ -85,14 +88,13 @@ matches(@.productName, r'H\d{3}')
 'abc'.indexOf('c', 9) == -1
 @.type.upperAscii() == 'GPU' && 'É'.lowerAscii() == 'É'
 '  a '.trim() == 'a' && size('héé') == 3 && size(b'h\xc3\xa9') == 3
-['a', 'b'].join('-') == 'a-b' && ['a', 'b'].join() == 'ab'
-'%s-%d'.format([@.type, 3]) == 'gpu-3'
+'%s-%d'.format([string(@.type), 3]) == 'gpu-3'
 strings.quote('a"b') == '"a\\"b"'
 '\u0041\x41\101' == "AAA" && '''a'b''' == "a'b"
 @.type + '-0' == 'gpu-0' && @.type < 'mig'
 int('12') == 12 && int(2.9) == 2 && uint(3) == 3u && double('1.5') == 1.5 && bool('true')
 string(@.index) == '3' && string(1.5) == '1.5' && string(true) == 'true' && string(bytes('a')) == 'a'
-type(@.index) == int && type(@.type) == string && type([]) == list
+type(@.index) in [int] && type(@.type) in [string] && type([]) in [list]
 #.memory.compareTo(quantity('40Gi')) > 0
 #.memory == quantity('81920Mi')
 #.memory.isGreaterThan(quantity('80G')) && #.memory.isLessThan(quantity('0.1Ti'))
@@ -121,7 +123,7 @@ device.attributes.exists(domain, 'pcieRoot' in device.attributes[domain])
 [5, 6].existsOne(i, n, i == 1 && n == 6)
 [5, 6].transformList(i, n, i + n) == [5, 7]
 {'a': 1}.transformMap(k, v, v + 1) == {'a': 2} && {'a': 1}.transformMapEntry(k, v, {v: k}) == {1: 'a'}
-[1, 2, 3].isSorted() && [1, 2, 3].sum() == 6 && [2, 1].min() == 1 && ['a', 'b'].max() == 'b'
+[1, 2, 3].isSorted() && [1, 2, 3].sum() == 6 && [2, 1].min() == 1 && [@.index].max() == 3
 [1, 2, 1].indexOf(1) == 0 && [1, 2, 1].lastIndexOf(1) == 2 && [1].indexOf(5) == -1
 [1] + [2] == [1, 2] && [[], [1]].size() == 2
 sets.contains(['gpu', 'mig'], [@.type]) && sets.intersects([1, 2], [2, 3]) && sets.equivalent([1, 1], [1])
@@ -252,8 +254,23 @@ device.driver.all(c, true)
 [1].all(1, true)
 [1].all(n, n)
 ['a'].sum() == 'a'
+'%s'.format([@.type]) == 'gpu'
+'%d %d'.format([1]) == ''
+@.type.all(c, true)
 math.greatest(1, 2) == 2
 @.all(a, @.all(b, @.all(c, @.all(d, a == d))))
+"""
+# They would match, but 1.34 can put no bound on their cost.
+TOO_COMPLEX = r"""
+@.?productName.orValue('').contains('H100')
+@.?productName.optMap(name, name.matches('H100')).orValue(false)
+@.?type == optional.of('gpu') && @.?profile == optional.none()
+@.productName.split(' ')[1].contains('H')
+@.productName.split(' ').exists(word, word.lowerAscii() == 'h100')
+'a' in @.?missing.orValue(['a'])
+['a', 'b'].join('-') == 'a-b' && ['a', 'b'].join() == 'ab'
+['a', 'b'].max() == 'b'
+type(@.type) == string
 """
 FROM_1_35 = r"""
 [3, 1].sort() == [1, 3] && [1, 2].reverse() == [2, 1] && [1, 2, 3].slice(1, 2) == [2]

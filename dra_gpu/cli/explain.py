@@ -53,7 +53,7 @@ def command(pod: str | None, filename: tuple[BinaryIO, ...], target: Target, out
         snapshot = survey.for_explain(subjects, namespace) if subjects else Snapshot({})
     found = explain(subjects, snapshot, namespace)
     if filename and not found:
-        raise InputError(f"{filename[0].name} holds no pod, workload, claim or template. Is it the right file?")
+        raise InputError("-f holds no pod, workload, claim or template. Is it the right file?")
     if output == "table":
         show(_report(found, snapshot, "any namespace" if target.all_namespaces else f"namespace {namespace}"))
     else:

@@ -11,7 +11,7 @@ from dra_gpu.core.errors import InputError
 from dra_gpu.core.wording import quoted, suggestion
 from dra_gpu.explain.manifests import CLAIM_KINDS
 from dra_gpu.explain.snapshot import Snapshot, key_of, name_of
-from dra_gpu.explain.workloads import limits_of, pod_of, wants_devices
+from dra_gpu.explain.workloads import devices_of, limits_of, pod_of, wants_devices
 
 PAGE = "2000"
 LIVE_PODS = "status.phase!=Succeeded,status.phase!=Failed"
@@ -110,6 +110,9 @@ class Survey:
         claims = [subject for subject in subjects if subject["kind"] in CLAIM_KINDS]
         answers = {key_of(claim, namespace): self._dry_run(claim, key_of(claim, namespace)[1]) for claim in claims}
         snapshot.dry_runs = {key: answer for key, answer in answers.items() if answer}
+        # With its gate off, the API server keeps this field although the scheduler refuses it.
+        if any("distinctAttribute" in rule for claim in claims for rule in devices_of(claim).get("constraints", ())):
+            snapshot.consumable_capacity = self._keeps_capacity(namespaces[0])
         return snapshot
 
     def _devices(self, namespaces: Sequence[str], more: dict[str, list[Json] | None]) -> Snapshot:
@@ -145,6 +148,12 @@ class Survey:
                 if error.status not in (403, 404):
                     raise
         return []
+
+    def _keeps_capacity(self, namespace: str) -> bool | None:
+        request = {"name": "probe", "exactly": {"deviceClassName": "probe", "capacity": {"requests": {"memory": "1"}}}}
+        head = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim"}
+        answer = self._dry_run(head | {"spec": {"devices": {"requests": [request]}}}, namespace)
+        return "capacity" in devices_of(answer)["requests"][0]["exactly"] if isinstance(answer, dict) else None
 
     def _dry_run(self, claim: Json, namespace: str) -> Json | str | None:
         """Only the API server knows its gates and admission policies. None if it will not say."""

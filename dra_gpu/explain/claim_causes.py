@@ -1,5 +1,6 @@
 """What is wrong with a claim whatever devices there are."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -65,6 +66,8 @@ def faulty_claims(snapshot: Snapshot, workload: Workload) -> Iterator[Cause]:
             yield Cause("claim-unavailable", f"Claim {name} has {MAX_PODS} pods, the limit.", "Use a second claim.")
         if claim.allocation:
             continue
+        if snapshot.consumable_capacity is False and any(rule.distinct for rule in claim.constraints):
+            yield missing_gate(GATES["distinctAttribute"], f"The scheduler would refuse distinctAttribute in {name}.")
         for request in (request for group in claim.requests for request in group):
             if request.device_class not in snapshot.classes:
                 yield _missing_class(snapshot, request.device_class)
@@ -105,7 +108,7 @@ def _dry_run(claim: Claim, answer: Json | str | None) -> Iterator[Cause]:
     elif answer:
         summary = f"The API server would refuse {claim.key[2]}: {answer}"
         # A field that is dropped can leave its object empty, and the refusal then speaks of a missing value.
-        emptied = sorted(sent & {"firstAvailable", "distinctAttribute"}) if "Required value" in answer else []
+        emptied = sorted(sent & {"firstAvailable"}) if "Required value" in answer else []
         unknown = [name for name in GATES if f'.{name}"' in answer and "unknown field" in answer]
         for name in emptied + unknown:
             yield missing_gate(GATES[name], summary)
@@ -113,7 +116,7 @@ def _dry_run(claim: Claim, answer: Json | str | None) -> Iterator[Cause]:
 
 
 def bad_config(picks: Sequence[Pick]) -> Cause | None:
-    """What the driver would say only once the pod holds these devices."""
+    """What the driver would say only once the pod holds these devices. It reads plain JSON, so we pass that."""
     for claim in dict.fromkeys(pick.claim for pick in picks):
         targets = [
             ConfigTarget(pick.request.name, kind, pick.device.value("uuid") or pick.device.name, pick.request.admin)
@@ -124,7 +127,7 @@ def bad_config(picks: Sequence[Pick]) -> Cause | None:
         ]
         try:
             if targets:
-                sharing_for("", devices_of(claim.source).get("config", []), targets)
+                sharing_for("", json.loads(json.dumps(devices_of(claim.source).get("config", []))), targets)
         except InputError as error:
             problem = str(error).replace("status.allocation.", "")
             return Cause("bad-config", f"The driver would refuse {claim.key[2]}: {problem}", "Correct the manifest.")

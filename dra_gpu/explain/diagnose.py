@@ -18,6 +18,12 @@ from dra_gpu.explain.workloads import Workload, find_workloads
 
 Verdict = tuple[bool | None, Cause]
 
+GATE_MESSAGES = {
+    "DRAPrioritizedList feature is disabled": "DRAPrioritizedList",
+    "DRAConsumableCapacity feature is disabled": "DRAConsumableCapacity",
+    "empty constraint": "DRAConsumableCapacity",
+    "admin access is requested, but": "DRAAdminAccess",
+}
 LOST_COUNTERS = Cause(
     "scheduler-fault",
     "The devices exist, but the scheduler loses the counters of each device that a constraint or taint turns away.",
@@ -76,9 +82,9 @@ def _before_devices(snapshot: Snapshot, workload: Workload, said: str) -> Verdic
         return None if cause.kind == "unknown" else False, cause
     if pod_causes.bypasses_scheduler(workload) and any(claim.source for claim in workload.claims):
         return False, pod_causes.BYPASS
-    if disabled := re.search(r"(?:the (DRA\w+)|admin access is requested, but the) feature is disabled", said):
-        return False, missing_gate(disabled[1] or "DRAAdminAccess", "The claim uses a feature that is switched off.")
-    if "ResourceSlice" not in snapshot.objects and any(not claim.allocation for claim in workload.claims):
+    if gate := next((gate for words, gate in GATE_MESSAGES.items() if words in said), None):
+        return False, missing_gate(gate, "The claim uses a feature that is switched off.")
+    if "ResourceSlice" not in snapshot.objects and workload.claims:
         remedy = "Ask for the right to list resourceslices, or pass `dra-gpu inspect -o json` output to --devices."
         if failed := re.search(r"CEL runtime error: (.*)", said):
             kind: Kind = "unknown-attribute" if "no such key" in failed[1] else "selector-error"

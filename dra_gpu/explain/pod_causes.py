@@ -1,13 +1,16 @@
 """What a pod's own status and events say."""
 
 import re
+from collections.abc import Iterator
 
+from dra_gpu import DRIVER_NAME
 from dra_gpu.explain.findings import Cause, some
 from dra_gpu.explain.selector_causes import driver_problems
 from dra_gpu.explain.snapshot import Json, Snapshot
 from dra_gpu.explain.stock import Stock
 from dra_gpu.explain.workloads import Workload
 
+PREPARE_REASONS = ("FailedPrepareDynamicResources", "GPUInUse", "GPUNotReady")  # kubelet's, then the driver's
 STARTING = ("ContainerCreating", "PodInitializing")
 # Kubelet puts some 300 characters of its own before the driver's words.
 KUBELET_PREFIX = re.compile(r"^.*(?:failed for (?:ResourceClaim|claim) \S+: |desc = )", re.DOTALL)
@@ -56,20 +59,36 @@ def bound_pod(stock: Stock, workload: Workload) -> Cause:
         )
     if status["phase"] == "Pending" and bypasses_scheduler(workload):
         return BYPASS
+    if status["phase"] in ("Pending", "Running") and (faults := some(_faults(stock, workload), 2, "; ")):
+        remedy = "If its work has stopped, delete the pod. Its replacement gets a healthy GPU."
+        return Cause("unhealthy", f"It is {status['phase']} on {node}, on a faulty GPU. {faults}.", remedy)
     if stuck:
         summary = f"It has its devices, but waits in {stuck.get('reason')}: {stuck.get('message', 'no message')}"
         return Cause("not-gpu", summary, "See `kubectl describe pod` and `kubectl logs`.")
     if status["phase"] == "Pending" and len(waits) == len(containers):
         return _starting(stock.snapshot, workload.pod, node)
-    results = (r for c in workload.claims if c.allocation for r in c.allocation.get("devices", {}).get("results", ()))
-    devices = [result["device"] for result in results] + [f"{n} {name}" for name, n in workload.limits.items()]
+    devices = [r["device"] for r in _results(workload)] + [f"{n} {name}" for name, n in workload.limits.items()]
     held = f", with {some(devices, 8)}" if devices else ""
     return Cause("running", f"It is {status['phase']} on {node}{held}.")
 
 
+def _faults(stock: Stock, workload: Workload) -> Iterator[str]:
+    names = [f"{result['device']}-" for result in _results(workload) if result["driver"] == DRIVER_NAME]
+    uid = workload.pod["metadata"].get("uid")
+    for gpu in stock.snapshot.reports.get(workload.spec["nodeName"], {}).get("gpus", ()):
+        claimed = any(name.startswith(f"{gpu['name']}-") for name in names)
+        if claimed or any(uid in held.get("pods", ()) for held in gpu.get("held", ())):
+            yield from (f"{gpu['name']}: {fault['message'].rstrip('.')}" for fault in gpu.get("faults", ()))
+
+
+def _results(workload: Workload) -> list[Json]:
+    allocations = [claim.allocation for claim in workload.claims if claim.allocation]
+    return [result for allocation in allocations for result in allocation.get("devices", {}).get("results", ())]
+
+
 def _starting(snapshot: Snapshot, pod: Json, node: str) -> Cause:
     warnings = _warnings(snapshot, pod)
-    if event := next((e for e in warnings if e.get("reason") == "FailedPrepareDynamicResources"), None):
+    if event := next((e for e in warnings if e.get("reason") in PREPARE_REASONS), None):
         message = KUBELET_PREFIX.sub("", event["message"])
         if re.search("is not registered|not found in the list of registered|code = Unavailable", event["message"]):
             remedy = driver_problems(snapshot, [node]) or "Check the driver's pod there. Kubelet retries by itself."

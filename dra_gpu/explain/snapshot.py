@@ -39,6 +39,7 @@ class Snapshot:
     gaps: tuple[str, ...] = ()  # for the user: what is missing, and what follows from that
     # What the API server said to a dry run of a file's claim or template, by its key: the object, or a refusal.
     dry_runs: Mapping[tuple[str, str, str], Json | str] = field(default_factory=dict)
+    consumable_capacity: bool | None = None  # whether that gate is on; asked only when it matters
 
     @classmethod
     def of(cls, objects: Iterable[Json]) -> "Snapshot":
@@ -47,7 +48,7 @@ class Snapshot:
             by_kind.setdefault(found["kind"], []).append(found)
         missing = {"DeviceClass": "has the chart's classes", "ResourceClaim": "is idle", "Node": "has no node taints"}
         assumed = [text for kind, text in missing.items() if kind not in by_kind]
-        return cls(by_kind, gaps=(f"Offline: assumed that the cluster {', '.join(assumed)}.",) if assumed else ())
+        return cls(by_kind, gaps=(f"Offline: assumed that the cluster {' and '.join(assumed)}.",) if assumed else ())
 
     def all(self, kind: str) -> list[Json]:
         return self.objects.get(kind, [])

@@ -152,7 +152,7 @@ class Stock:
             for name, counter in counters["counters"].items():
                 self.counters[pool, counters["name"], name] = amount(counter["value"])
         nodes = self._reach(spec)
-        for published in spec.get("devices", ()):
+        for published in spec.get("devices") or ():
             fields = {"name": published["name"], **published["basic"]} if "basic" in published else published
             reach = self._reach(fields) if spec.get("perDeviceNodeSelection") else nodes
             device = Device(pool, name_of(found), fields, reach, list(fields.get("taints", ())))

@@ -76,7 +76,7 @@ def read_claim(key: Key, source: Json) -> Claim:
     requests = tuple(
         tuple(_request(f"{request['name']}/{choice['name']}", choice) for choice in request.get("firstAvailable", ()))
         or (_request(request["name"], request.get("exactly", request)),)
-        for request in devices.get("requests", ())
+        for request in devices.get("requests") or ()
     )
     constraints = tuple(
         Constraint(attribute, "distinctAttribute" in fields, tuple(fields.get("requests", ())))

@@ -1,9 +1,11 @@
 """The type check that the API server makes before it stores a selector."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from dra_gpu.selectors import strings
+from dra_gpu.selectors.cost import MAX_COST, Lengths, least_worst_case
 from dra_gpu.selectors.library import FUNCTIONS, LEFT_OUT, ORDERED, mismatch
 from dra_gpu.selectors.macros import LOOPS, Macro, as_macro
 from dra_gpu.selectors.syntax import Node
@@ -19,33 +21,20 @@ DEVICE_FIELDS = {
     "allowMultipleAllocations": BOOL,
 }
 TYPE_CONSTANTS = (*ORDERED, "list", "map", "null_type", "type")
-MAX_COST = 1_000_000  # Kubernetes' limit on an expression's worst case
-MAX_ENTRIES = 32  # what it assumes that each of a device's maps holds
 MAX_TYPE_TEXT = 300  # binding a map of a map to itself doubles the type each time
 
 
 def check(root: Node, minor: int | None) -> None:
     """Raise SelectorError where Kubernetes 1.`minor` would refuse, and Unsupported where we cannot tell."""
     scope = {"device": Type("Device"), **dict.fromkeys(TYPE_CONSTANTS, Type("type"))}
-    result = Checker(minor).type(root, scope)
+    checker = Checker(minor)
+    result = checker.type(root, scope)
     if result not in (BOOL, ANY):
         raise root.error(f"the result must be true or false, not {result}. Compare it with something.")
-    if _least_worst_case(root) > MAX_COST:
+    if least_worst_case(root) > MAX_COST:
         raise root.error(f"its worst case costs more than Kubernetes' limit of {MAX_COST}. Nest fewer loops.")
-
-
-def _least_worst_case(node: Node) -> int:
-    """A lower bound on the API server's estimate, so that we refuse nothing that it accepts."""
-    if node.kind != "call" or not (macro := as_macro(node)):
-        costs = list(map(_least_worst_case, node.children))
-        return costs[0] + max(costs[1:]) if node.kind == "if" else sum(costs)
-    source, turns = macro.source, 1
-    if source.kind == "list":
-        turns = len(source.children)
-    elif any(step.kind == "field" and step.value in DEVICE_FIELDS for step in (source, *source.children[:1])):
-        turns = MAX_ENTRIES
-    body = _least_worst_case(macro.body)
-    return _least_worst_case(source) + (body if macro.action == "bind" else turns * (1 + body))
+    if minor is not None and minor <= 34:  # later estimates have not been compared with ours
+        Lengths(checker.types).check(root, {})
 
 
 def _suggestion(name: str, known: Iterable[str], otherwise: str) -> str:
@@ -57,9 +46,10 @@ class Checker:
     def __init__(self, minor: int | None) -> None:
         self._minor = minor
         self._mixed_literals = False
+        self.types: dict[int, Type] = {}  # by the node's id
 
     def type(self, node: Node, scope: Scope) -> Type:
-        found = self._infer(node, scope)
+        found = self.types[id(node)] = self._infer(node, scope)
         if len(str(found)) > MAX_TYPE_TEXT:
             raise Unsupported("its values nest too deeply")
         return found
@@ -163,8 +153,19 @@ class Checker:
         self._require_version(node, min(since for since, _ in fitting))
         if name.lstrip(".") in ("matches", "find", "findAll") and isinstance(node.children[1].value, str):
             self._pattern(node.children[1])
+        if name == ".format" and [child.kind for child in node.children] == ["literal", "list"]:
+            self._clauses(*node.children)
         results = {result for _, result in fitting}
         return results.pop() if len(results) == 1 else DYN
+
+    def _clauses(self, template: Node, arguments: Node) -> None:
+        verbs = [verb for verb in re.findall(r"%(?:\.[0-9]*)?(.?)", template.value) if verb != "%"]
+        if len(verbs) != len(arguments.children):
+            raise template.error(f"the format has {len(verbs)} clauses. Give it as many arguments.")
+        for verb, argument in zip(verbs, arguments.children, strict=True):
+            kind = self.types[id(argument)]
+            if kind == ANY or (verb == "d" and kind.name not in ("int", "uint", "dyn")):
+                raise argument.error(f"%{verb} cannot format {kind}. Convert it with string() or int().")
 
     def _pattern(self, node: Node) -> None:
         try:
@@ -181,7 +182,7 @@ class Checker:
             bound = [self._content(macro.source, source)]
         elif source.name == "list":
             bound = [Type("int"), source.parameters[0]][-len(macro.variables) :]
-        elif source.name == "map" or source.is_open:
+        elif source.name == "map" or source in (DYN, UNSET):
             bound = source.parameters or [DYN, DYN]
         else:
             raise macro.source.error(f"cannot loop over {source}. Use a list or a map.")

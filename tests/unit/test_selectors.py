@@ -28,7 +28,7 @@ def having(**attributes):
     ("block", "outcome"),
     [
         (table.MATCH, "match"),
-        (table.FROM_1_35, "match"),
+        (table.FROM_1_35 + table.TOO_COMPLEX.lstrip(), "match"),
         (table.NO_MATCH, "no match"),
         (table.ERROR, "error"),
         (table.BEYOND_US, "cannot evaluate"),
@@ -39,7 +39,7 @@ def test_verdicts(block, outcome):
     assert {text: found for text in cases(block) if (found := verdict(text)).outcome != outcome} == {}
 
 
-@pytest.mark.parametrize("expression", cases(table.REFUSED + table.FROM_1_35.lstrip()))
+@pytest.mark.parametrize("expression", cases(table.REFUSED + table.FROM_1_35.lstrip() + table.TOO_COMPLEX.lstrip()))
 def test_refuses_what_the_api_server_refuses(expression):
     with pytest.raises(InputError, match=r"line 1, column \d+"):
         Selector(expression, minor=34)

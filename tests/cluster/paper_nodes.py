@@ -1,0 +1,63 @@
+"""Node objects without a kubelet. The scheduler treats them as real, and pods cost nothing there."""
+
+import contextlib
+
+from tests.waiting import wait_for
+
+ALL_GATES = ["DRAConsumableCapacity", "DRADeviceTaints", "DRAPartitionableDevices"]
+LABEL = "kubernetes.io/hostname"
+
+
+def node_object(name, **more):
+    room = {"cpu": "1000", "memory": "1Ti", "pods": "1000", **more}
+    status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
+    return {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": {LABEL: name}}, "status": status}
+
+
+def slice_objects(specs):
+    return [
+        {
+            "apiVersion": "resource.k8s.io/v1",
+            "kind": "ResourceSlice",
+            "metadata": {"name": f"{spec['nodeName']}-{number:02}"},
+            "spec": spec | {"pool": spec["pool"] | {"generation": 1}},
+        }
+        for number, spec in enumerate(specs)
+    ]
+
+
+def add_node(api, name, specs, **spec):
+    api.create(node_object(name))
+    api.patch("nodes", name, {"spec": {"taints": None, **spec}})  # the API server marks a new node as not ready
+    for each in slice_objects(specs):
+        api.create(each)
+
+
+def on(node):
+    return {"nodeSelector": {LABEL: node}}
+
+
+def verdicts(namespace, names):
+    """For each pod, None once it has a node, or the scheduler's reason for refusing it."""
+
+    def settled():
+        found = {}
+        for pod in namespace.items("pods"):
+            refusals = [c.get("message", "") for c in pod["status"].get("conditions", []) if c["status"] == "False"]
+            if pod["spec"].get("nodeName"):
+                found[pod["metadata"]["name"]] = None
+            elif refusals and "not created yet" not in refusals[0]:
+                found[pod["metadata"]["name"]] = refusals[0]
+        return set(names) <= found.keys() and {name: found[name] for name in names}
+
+    return wait_for(settled, "the scheduler's verdicts", seconds=240, every=0.3)
+
+
+@contextlib.contextmanager
+def removing_pods(namespace):
+    """No kubelet will confirm that these pods have stopped."""
+    try:
+        yield
+    finally:
+        for pod in namespace.items("pods", fieldSelector=f"spec.nodeName!={namespace.cluster.node_name}"):
+            namespace.delete(pod, force=True, wait=False)

@@ -1,0 +1,38 @@
+"""Objects as `explain` and `status` would read them from a cluster."""
+
+import json
+
+from dra_gpu.core.offer import slice_specs
+from dra_gpu.core.view import Features
+from dra_gpu.explain.snapshot import REPORT_KEY
+from tests.cluster.manifests import claim
+from tests.cluster.paper_nodes import node_object, slice_objects
+from tests.unit import gpus
+
+COUNTERS = Features(counters="slice")
+NEWEST = Features(server_version=(1, 36, 2), taints=True, counters="pool", consumable_capacity=True)
+
+
+def gpu_node(view="h100:2", features=COUNTERS, name="a", report=None, **resources):
+    """A Node and its slices. `report` maps a GPU's number to what the driver says of it."""
+    view = gpus.node(view) if isinstance(view, str) else view
+    node = node_object(name, **resources)
+    boards = [
+        {"name": f"gpu-{b.index}", "uuid": b.uuid, "product": b.product_name, **(report or {}).get(b.index, {})}
+        for b in view.inventory.gpus
+    ]
+    node["metadata"]["annotations"] = {REPORT_KEY: json.dumps({"problem": None, "gpus": boards})}
+    return [node, *slice_objects(slice_specs(view, features, name))]
+
+
+def held(name, *devices, node="a", namespace="team", **result):
+    """A claim that is allocated to a pod of the same name."""
+    results = [{"request": "gpu", "driver": "gpu.nvidia.com", "pool": node, "device": d, **result} for d in devices]
+    where = {"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}]}
+    status = {"allocation": {"devices": {"results": results}, "nodeSelector": where}, "reservedFor": [{"name": name}]}
+    return claim(name) | {"metadata": {"name": name, "namespace": namespace}, "status": status}
+
+
+def bound(pod, phase="Running", node="a", **status):
+    metadata = pod["metadata"] | {"namespace": "team", "uid": f"uid-{pod['metadata']['name']}"}
+    return pod | {"metadata": metadata, "spec": pod["spec"] | {"nodeName": node}, "status": {"phase": phase, **status}}

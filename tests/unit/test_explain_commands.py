@@ -1,0 +1,193 @@
+"""`explain`, `status` and the kubectl plugin as a user runs them, offline."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from dra_gpu.cli import kubectl, status
+from dra_gpu.cluster.client import ApiError
+from dra_gpu.core.errors import InputError
+from dra_gpu.core.view import GpuPolicy
+from tests.cluster.manifests import legacy_pod
+from tests.unit import gpus
+from tests.unit.snapshots import bound, gpu_node, held
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples/resourceclaims").glob("*.yaml"))
+CLAIM = """\
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaim
+metadata:
+  name: c
+spec:
+  devices:
+    requests:
+    - name: gpu
+      exactly:
+        deviceClassName: gpu.nvidia.com
+        count: 2
+        selectors:
+        - cel:
+            expression: device.driver == 'gpu.nvidia.com'
+"""
+TEST = "device.driver == 'gpu.nvidia.com'"
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*words, cluster=None, stdin=None, env=None):
+        dump = {"apiVersion": "v1", "kind": "List", "items": cluster or gpu_node()[1:]}
+        (tmp_path / "devices.json").write_text(json.dumps(dump))
+        words = [*words, "--devices", str(tmp_path / "devices.json")]
+        return CliRunner().invoke(kubectl.group, words, input=stdin, env=env, catch_exceptions=False)
+
+    return run
+
+
+def test_the_exit_status_tells_a_fit_from_a_finding(run):
+    fits, too_many = (run("explain", "-f", "-", stdin=CLAIM.replace("2", count)) for count in "23")
+    assert (fits.exit_code, too_many.exit_code) == (0, 1)
+    assert "Fits:   a has room, with gpu-0, gpu-1." in fits.stdout
+    assert re.search(r"class +2 +0 +gpu.nvidia.com\n.*Cause: .*The most is 2.*Remedy: ", too_many.stdout, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLAIM.encode("utf-8-sig"),
+        CLAIM.replace("\n", "\r\n").encode("utf-16"),
+        f"---\n# nothing\n---\n{CLAIM}---\n\ufeffapiVersion: v1\nkind: Namespace\n---\n".encode(),
+        json.dumps(yaml.safe_load(CLAIM), indent="\t").encode(),
+        yaml.safe_dump({"apiVersion": "v1", "kind": "List", "items": [yaml.safe_load(CLAIM)]}).encode(),
+        CLAIM.replace("count: 2", "<<: {count: 2}\n        tolerations:").encode(),
+    ],
+    ids=["BOM", "UTF-16 and CRLF", "documents", "JSON", "List", "merge and null"],
+)
+def test_files_as_people_save_them(run, content):
+    assert run("explain", "-f", "-", stdin=content).stdout == run("explain", "-f", "-", stdin=CLAIM).stdout
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("  name: c", "\tname: c", ":4:1: not valid YAML"),
+        ("name: c", "name: c\x07", ":4:10: remove the control character"),
+        ("count: 2", "count: '2'", ":11:9: .*count must be a whole number from 1"),
+        ("count: 2", "count: 0", ":11:9: .*count must be a whole number from 1"),
+        ("count: 2", "cuont: 2", ":11:9: .*Did you mean count?"),
+        ("count: 2", "count: 2\n        count: 3", ":12:9: 'count' is set twice"),
+        ("count: 2", "capacity: {requests: {memory: 4GB}}", ":11:31: .*must be a quantity"),
+        ("      exactly:", "      count: 1\n      exactly:", ":9:7: .*goes under `exactly:`"),
+        ("    - name: gpu", "    - name: a\n    - name: gpu", ":8:7: set either exactly or firstAvailable"),
+        ("kind: ResourceClaim", "kind: ResourceClam", "Did you mean ResourceClaim?"),
+        ("kind: ResourceClaim", "kind: ConfigMap", "holds no pod"),
+        ("name: c", "name: {{ .Values.name }}", ":4:10: a key must be a word"),
+        (TEST, "!has(device.driver)", ":14:25: .*Quote text that starts with !"),
+        (TEST, "device.driver = 'x'", ":14:39: bad selector: .*Write =="),
+        (TEST, "'''a'' == device.drivr'", ":14:42: bad selector: .*Did you mean driver?"),
+        (TEST, "|\n              true &&\n                device.drivr == 'x'", ":16:24: bad selector"),
+        (TEST, ">-\n              true &&\n              device.drivr == 'x'", ":16:22: bad selector"),
+        (TEST, "[" * 100 + "]" * 100, "more than 64 deep"),
+        (TEST, "[&a0 [x]" + "".join(f", &a{n + 1} [{f'*a{n},' * 9}]" for n in range(12)) + "]", "aliases stand for"),
+    ],
+    ids=range(19),
+)
+def test_bad_input_gets_its_place_and_a_remedy(run, old, new, message):
+    with pytest.raises(InputError, match=message):
+        run("explain", "-f", "-", stdin=CLAIM.replace(old, new))
+
+
+def test_a_wrong_devices_file_is_refused(run):
+    with pytest.raises(InputError, match="holds no ResourceSlice"):
+        run("status", cluster=[yaml.safe_load(CLAIM)])
+    with pytest.raises(InputError, match="needs the field driver"):
+        run("status", cluster=[gpu_node()[1] | {"spec": {}}])
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_every_example_fits_a_node_that_offers_everything(run, example):
+    cluster = gpu_node(gpus.node("h100:8", GpuPolicy(mig="dynamic", shares=4)), **{"nvidia.com/gpu": "8"})
+    done = run("explain", "-f", str(example), "-o", "json", cluster=cluster)
+    assert {item["cause"]["kind"] for item in json.loads(done.stdout)["items"]} == {"fits"}, done.stdout
+
+
+def busy_cluster():
+    boards = [gpus.gpu("h100", number) for number in range(5)]
+    boards[4] = gpus.partitioned(boards[4], ("3g.40gb", 4), ("2g.20gb", 0))
+    report = {3: {"held": [{"api": "legacy", "type": "gpu", "device": "gpu-3", "pods": ["uid-old"]}]}}
+    report[0] = {"faults": [{"kind": "xid", "message": "XID 79"}]}
+    return [
+        *gpu_node(gpus.node(boards, GpuPolicy(mig="dynamic", shares=4)), report=report),
+        held("big", "gpu-1-mig-3g40gb-9-4"),
+        held("small", "gpu-1-mig-1g10gb-19-1", namespace="other"),
+        held("tenant", "gpu-2-share-3-of-4"),
+        held("static", "gpu-4-mig-2g20gb-14-0"),
+        bound(legacy_pod("old")),
+    ]
+
+
+def test_status_draws_each_gpu(run):
+    lines = [" ".join(line.split()) for line in run("status", cluster=busy_cluster()).stdout.splitlines()]
+    assert [line.replace(" NVIDIA H100 80GB HBM3", "") for line in lines[1:9]] == [
+        "a gpu-0 xid [........]",
+        "a gpu-1 ok [.a..bbbb] a 1g.10gb dra other/small",
+        "b 3g.40gb dra team/big",
+        "a gpu-2 ok [aa......] a share 25% dra team/tenant",
+        "a gpu-3 ok [aaaaaaaa] a whole legacy team/old",
+        "a gpu-4 ok [aa..----] a 2g.20gb dra team/static",
+        "5 GPUs on 1 node: 4 in use, 1 unhealthy.",
+        "a/gpu-0: XID 79",
+    ]
+
+
+def test_status_of_one_namespace_as_data(run):
+    (node,) = yaml.safe_load(run("status", "-n", "other", "-o", "yaml", cluster=busy_cluster()).stdout)["nodes"]
+    assert [(gpu["name"], [h["claim"] for h in gpu["holders"]]) for gpu in node["gpus"]] == [
+        ("gpu-1", ["small", "big"])
+    ]
+
+
+@pytest.mark.parametrize("words", [["status"], ["explain", "-f", "-"]])
+def test_names_from_the_cluster_stay_text(run, words):
+    cluster = [*gpu_node(), held("[bold]x[/]\x1b[2J\u202e:smile:", "gpu-0")]
+    printed = run(*words, cluster=cluster, stdin=CLAIM).stdout
+    assert r"[bold]x[/]\x1b[2J\u202e:smile:" in printed
+    assert all(line.isprintable() for line in printed.split("\n"))
+
+
+def test_an_unreadable_report_spoils_only_itself(run):
+    cluster = gpu_node()
+    cluster[0]["metadata"]["annotations"]["gpu.nvidia.com/status"] = '{"gpus": [7]}'
+    assert re.search("2 GPUs on 1 node.*\n.*unreadable", run("status", cluster=cluster).stdout)
+
+
+def test_colour_is_for_terminals(run):
+    assert "\x1b[32m" in run("status", env={"FORCE_COLOR": "1", "TERM": "xterm", "NO_COLOR": None}).stdout
+    assert "\x1b" not in run("status", env={"FORCE_COLOR": None}).stdout
+
+
+def test_watch_shows_changes_and_outlives_an_outage(monkeypatch):
+    monkeypatch.setattr(status.time, "sleep", lambda seconds: None)
+    readings = iter([(["a"], ()), (["a"], ()), ApiError(0, "down"), (["b"], ())])
+
+    def read():
+        if isinstance(reading := next(readings), ApiError):
+            raise reading
+        return reading
+
+    changes = status._changes(read)
+    assert [next(changes) for _ in range(3)] == [(["a"], ()), (["a"], ("Out of date: down",)), (["b"], ())]
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [(["st"], ["status", ":4"]), (["status", "-o", "j"], ["json", ":4"]), (["explain", "-f", ""], [":0"])],
+)
+def test_completion_speaks_kubectls_protocol(monkeypatch, capsys, words, expected):
+    monkeypatch.setattr(sys, "argv", ["kubectl_complete-gpu", *words])
+    kubectl.complete()
+    assert [line.partition("\t")[0] for line in capsys.readouterr().out.splitlines()] == expected
