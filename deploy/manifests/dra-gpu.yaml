@@ -286,8 +286,8 @@ spec:
         defaultPinnedDeviceMemoryLimit, defaultPerDevicePinnedMemoryLimit and multiUser
     - expression: >-
         variables.mps.all(m, !has(m.defaultActiveThreadPercentage) || m.defaultActiveThreadPercentage == null ||
-          string(m.defaultActiveThreadPercentage).matches('^(100|[0-9]{1,2})$'))
-      message: opaque.parameters.sharing.mpsConfig.defaultActiveThreadPercentage must be a whole number from 0 to 100
+          [m.defaultActiveThreadPercentage].all(n, type(n) == int && n >= 0 && n <= 100))
+      message: opaque.parameters.sharing.mpsConfig.defaultActiveThreadPercentage must be a whole number from 0 to 100, without quotes
     - expression: >-
         variables.mps.all(m, !has(m.defaultPinnedDeviceMemoryLimit) || m.defaultPinnedDeviceMemoryLimit == null ||
           [string(m.defaultPinnedDeviceMemoryLimit)].all(limit, isQuantity(limit) && !quantity(limit).isLessThan(quantity('1Mi'))))

@@ -237,7 +237,8 @@ def make_chart(cluster, image, make_gpus, empty_namespaces):
     yield make
     if charts and all(component.running for component in cluster.components.values()):
         if PAUSE_LABEL in Node(cluster).labels():
-            charts[-1].start(wait=False)
+            # Kubelet backs off after a failed unprepare, so the driver must be back before claim pods are deleted.
+            charts[-1].start(wait=any(claim["status"] for claim in cluster.api.items("resourceclaims")))
         empty_namespaces()
         charts[-1].remove()
 

@@ -199,7 +199,7 @@ def check_claim_configs(cluster):
         ({"sharing": slicing | {"timeSlicingConfig": {"interval": "long"}}}, "Default, Short, Medium or Long"),
         (mps(memoryLimit="1Gi"), "mpsConfig has an unknown field"),
         (mps(defaultActiveThreadPercentage=101), "from 0 to 100"),
-        (mps(defaultActiveThreadPercentage="50%"), "from 0 to 100"),
+        (mps(defaultActiveThreadPercentage="50"), "from 0 to 100"),
         (mps(defaultPinnedDeviceMemoryLimit="10GB"), "at least 1Mi"),
         (mps(defaultPinnedDeviceMemoryLimit=10), "at least 1Mi"),
     ]:
