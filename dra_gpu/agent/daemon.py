@@ -3,7 +3,8 @@
 import os
 import threading
 import time
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import structlog
 
@@ -12,7 +13,7 @@ from dra_gpu.agent.health import Health
 from dra_gpu.agent.instance import Instance
 from dra_gpu.agent.legacy_pods import LegacyPods
 from dra_gpu.agent.loops import Changes, Loop, stop_loops
-from dra_gpu.agent.metrics import Metrics, NodeCollector
+from dra_gpu.agent.metrics import Metrics
 from dra_gpu.agent.parts import Parts
 from dra_gpu.agent.picture import Observer
 from dra_gpu.agent.publisher import Publisher
@@ -22,6 +23,7 @@ from dra_gpu.agent.serving import Serving
 from dra_gpu.agent.settings import Settings
 from dra_gpu.agent.shim import Shim
 from dra_gpu.agent.surroundings import Surroundings
+from dra_gpu.agent.takeover import Takeover
 from dra_gpu.agent.upkeep import Upkeep
 from dra_gpu.agent.witness import Witness
 from dra_gpu.broker import Broker
@@ -42,6 +44,7 @@ from dra_gpu.node.locks import Locks
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.mps import MpsControl
 from dra_gpu.node.names import Names
+from dra_gpu.node.nvidia_files import NvidiaCheckpoint
 from dra_gpu.node.specs import Specs
 
 log = structlog.get_logger()
@@ -61,7 +64,9 @@ def assemble(settings: Settings, machine: Machine, hardware: Hardware, changes: 
         vouched_ids=lambda: [holding.id for holding in specs.recorded()],
         on_damage=partial(report, events, "LedgerDamaged"),
     )
-    observer = Observer(machine, hardware, ledger, Names(settings.state_folder, locks, ledger.read))
+    nvidia = NvidiaCheckpoint(settings.state_folder, settings.node_name, machine)
+    names = Names(settings.state_folder, locks, lambda: (*nvidia.named_boards(), *ledger.read()))
+    observer = Observer(machine, hardware, ledger, names)
     fitter = Fitter(machine, hardware, MpsControl(settings.state_folder / "mps"), Injector(machine, hooks="none"))
     pods = OwnPods(client, settings.node_name, changes.announce)
     kubelet_folder = machine.host_root / settings.plugins_folder.parent.relative_to("/")
@@ -104,9 +109,10 @@ class Daemon:
 
         instance, claims, legacy_pods = Instance(settings, parts.locks), Claims(parts), LegacyPods(parts)
         plugin = DraPlugin(claims, settings.node_name, changes.announce)
-        surroundings, health = Surroundings(parts, instance, source, runtime, self._fail), Health(parts, plugin)
-        recovery = Recovery(parts, claims, legacy_pods)
-        self._serving, self._upkeep = Serving(parts, instance, plugin), Upkeep(parts)
+        surroundings, takeover = Surroundings(parts, instance, source, runtime, self._fail), Takeover(parts)
+        health = Health(parts, plugin, lambda: self._serving.other_driver is not None)
+        recovery = Recovery(parts, claims, legacy_pods, takeover)
+        self._serving, self._upkeep = Serving(parts, instance, plugin, takeover), Upkeep(parts)
         self._publisher = publisher = Publisher(parts, lambda: self._serving.other_driver is None)
         self._shim = Shim(parts, instance, self._specs_are_in_place)
 
@@ -132,6 +138,7 @@ class Daemon:
         ]
         self._leader_loops = [
             loop("claims", track_claims),
+            loop("takeover", takeover.keep_specs),
             loop("legacy pods", legacy_pods.step, interval=TICK),
             loop("upkeep", self._upkeep.step, interval=TICK),
             loop("slices", publisher.publish_slices),
@@ -140,9 +147,6 @@ class Daemon:
             loop("labels", lambda: publisher.describe_node(next(iter(self._node_problems()), None))),
             loop("reports", tell_people),
         ]
-        parts.metrics.registry.register(
-            NodeCollector(settings.node_name, parts.observer.look, lambda: not self.readiness())
-        )
 
     def run(self, stop: threading.Event) -> None:
         parts, self._stop = self.parts, stop
@@ -161,6 +165,12 @@ class Daemon:
         self._serving.stop()
         if self._fatal:
             raise self._fatal
+
+    @cached_property
+    def scrape(self) -> Callable[[], bytes]:
+        from dra_gpu.agent.exporter import Exporter
+
+        return Exporter(self.parts, lambda: not self.readiness()).render
 
     def liveness(self) -> list[str]:
         """Only what a restart would cure."""

@@ -80,7 +80,6 @@ def command(machine: Machine, verbosity: int, **given: Any) -> None:
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its lines are not JSON
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # every child of ours execs at once
-    os.environ.setdefault("PROMETHEUS_DISABLE_CREATED_SERIES", "True")
     configure_logging(verbosity)
     status = 0
     try:
@@ -114,7 +113,7 @@ def serve(settings: Settings, machine: Machine, stop: threading.Event) -> None:
 
         daemon = Daemon(settings, machine, hardware, changes)
         probes.liveness, probes.readiness = daemon.liveness, daemon.readiness
-        probes.metrics = daemon.parts.metrics.render
+        probes.metrics = lambda: daemon.scrape()  # looked up late, which puts off its imports
         daemon.run(stop)
     finally:
         hardware.stop()

@@ -1,6 +1,6 @@
 """What the driver needs to know of a pod, and of its own Node."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,13 @@ from dra_gpu.core.quantity import parse_quantity
 LEGACY_PREFIX = "nvidia.com/"
 # A static pod's copy in the API has a UID of its own; kubelet and the runtime use this one.
 _STATIC_UID = "kubernetes.io/config.mirror"
+
+
+@dataclass(frozen=True)
+class Container:
+    name: str
+    lasting: bool = True  # False for an init container that is no sidecar
+    claims: tuple[tuple[str, str], ...] = ()  # a ResourceClaim's name, and a request's or "" for all
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Pod:
     ending: bool = False  # deleting, finished, or only waiting for kubelet to say so
     endless: bool = False  # its containers restart whenever they exit
     controlled: bool = False
+    containers: tuple[Container, ...] = ()  # those that ask for some device
 
 
 def pod_from(pod: Mapping[str, Any]) -> Pod:
@@ -60,7 +68,23 @@ def pod_from(pod: Mapping[str, Any]) -> Pod:
         ending="deletionTimestamp" in metadata or _has_run_out(spec, status),
         endless=spec.get("restartPolicy", "Always") == "Always",
         controlled=any(owner.get("controller") for owner in metadata.get("ownerReferences", ())),
+        containers=tuple(_containers(spec, status)),
     )
+
+
+def _containers(spec: Mapping[str, Any], status: Mapping[str, Any]) -> Iterator[Container]:
+    sources = [*spec.get("resourceClaims", ()), *status.get("resourceClaimStatuses", ())]
+    claims = {source.get("name"): source["resourceClaimName"] for source in sources if source.get("resourceClaimName")}
+    extended = status.get("extendedResourceClaimStatus") or {}
+    for kind in ("initContainers", "containers"):
+        for container in spec.get(kind, ()):
+            name, resources = container.get("name", ""), container.get("resources", {})
+            wanted = [use for use in resources.get("claims", ()) if use["name"] in claims]
+            uses = [(claims[use["name"]], use.get("request", "")) for use in wanted]
+            mappings = [each for each in extended.get("requestMappings", ()) if each["containerName"] == name]
+            uses += [(extended["resourceClaimName"], each["requestName"]) for each in mappings]
+            if uses or any(limit.startswith(LEGACY_PREFIX) for limit in resources.get("limits", ())):
+                yield Container(name, kind == "containers" or container.get("restartPolicy") == "Always", tuple(uses))
 
 
 def _legacy_counts(spec: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:

@@ -1,6 +1,13 @@
 """A GPU's gauges and counters at one moment. `None` means that the board or driver does not say."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class InstanceMemory:
+    gpu_instance: int
+    used_bytes: int
+    free_bytes: int
 
 
 @dataclass(frozen=True)
@@ -27,3 +34,10 @@ class Readings:
     rows_remapped_uncorrectable: int | None = None
     row_remap_pending: bool | None = None
     row_remap_failed: bool | None = None
+    instances: tuple[InstanceMemory, ...] = ()
+
+    def of_instance(self, gpu_instance: int) -> "Readings":
+        """A partition has memory of its own. All else is the board's."""
+        own = next((each for each in self.instances if each.gpu_instance == gpu_instance), None)
+        used, free = (own.used_bytes, own.free_bytes) if own else (None, None)
+        return replace(self, memory_used_bytes=used, memory_free_bytes=free, memory_reserved_bytes=None)

@@ -1,5 +1,6 @@
 """One GPU, as the child knows it."""
 
+import contextlib
 import math
 import threading
 import time
@@ -12,6 +13,7 @@ import pynvml
 
 from dra_gpu.core.gpu import Gpu, Mig, MigProfile
 from dra_gpu.core.portions import Partition
+from dra_gpu.core.readings import Readings
 from dra_gpu.node.nvml import describe, mig, sensors
 from dra_gpu.node.nvml.calls import UNSUPPORTED, CallError, call, optional, unless
 from dra_gpu.node.nvml.protocol import Report, Target
@@ -108,6 +110,17 @@ class Board:
         if profile is None:
             raise CallError("error", f"the GPU has no MIG profile with ID {partition.profile_id}")
         return profile
+
+    def readings(self) -> Readings:
+        readings = sensors.read_readings(self.new_handle())
+        if not self.mig_enabled():
+            return readings
+        # An administrator may be changing the layout, which must not cost the board's own readings.
+        with self.lock, contextlib.suppress(CallError):
+            devices = mig.mig_devices(self.new_handle())
+            found = [sensors.read_instance_memory(instance, each[0][1]) for instance, each in devices.items()]
+            readings = replace(readings, instances=tuple(filter(None, found)))
+        return readings
 
     def busy(self, partition: Partition | None) -> bool:
         try:

@@ -6,7 +6,7 @@ import pynvml
 
 from dra_gpu.core.gpu import Mig
 from dra_gpu.core.health import Signs
-from dra_gpu.core.readings import Readings
+from dra_gpu.core.readings import InstanceMemory, Readings
 from dra_gpu.node.nvml.calls import UNSUPPORTED, CallError, error_for, optional, unless
 
 VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
@@ -79,6 +79,12 @@ def read_readings(handle: Any) -> Readings:
         row_remap_pending=bool(rows[2]) if rows else None,
         row_remap_failed=bool(rows[3]) if rows else None,
     )
+
+
+def read_instance_memory(gpu_instance: int, device: Any) -> InstanceMemory | None:
+    """The MIG devices of one GPU instance share its memory, so any of them will do."""
+    memory = optional("nvmlDeviceGetMemoryInfo", device)
+    return InstanceMemory(gpu_instance, memory.used, memory.free) if memory else None
 
 
 def has_processes(handle: Any) -> bool:

@@ -14,7 +14,7 @@ import pynvml
 from dra_gpu.core.codec import decode
 from dra_gpu.core.errors import DraGpuError
 from dra_gpu.core.portions import Partition
-from dra_gpu.node.nvml import describe, mig, sensors
+from dra_gpu.node.nvml import describe, mig
 from dra_gpu.node.nvml.board import Board, Send
 from dra_gpu.node.nvml.calls import CallError, call, optional, work_on
 from dra_gpu.node.nvml.protocol import Limits, Report, Target
@@ -69,7 +69,7 @@ class Session:
             case "busy":
                 return board.busy(decode(Partition, arguments[0]) if arguments[0] else None)
             case "readings":
-                return sensors.read_readings(board.new_handle())
+                return board.readings()
             case _:
                 raise ValueError(f"unknown operation {operation!r}")
         return None
