@@ -1,6 +1,5 @@
 """Watch what can change around the daemon without telling it: config, runtime, disks, driver files, other plugins."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,12 +12,10 @@ from dra_gpu.core.config import Config
 from dra_gpu.core.errors import DraGpuError, InputError, TemporaryError
 from dra_gpu.kubelet.runtime import Runtime
 from dra_gpu.node.config_source import ConfigSource
+from dra_gpu.node.files import is_full
 from dra_gpu.node.injection import Injector
 
 log = structlog.get_logger()
-
-# Room for the records and specs of a node's worth of pods.
-NEEDED_BYTES, NEEDED_FILES = 256 * 1024, 32
 
 
 class Surroundings:
@@ -105,7 +102,7 @@ class Surroundings:
                 f"NVIDIA's device plugin is running on this node ({socket}) and would give out the same GPUs. "
                 "Remove it; this driver offers no GPU until then."
             )
-        if folder := next(filter(_is_full, (parts.settings.state_folder, parts.settings.cdi_root)), None):
+        if folder := next(filter(is_full, (parts.settings.state_folder, parts.settings.cdi_root)), None):
             closures["disk-full"] = (
                 f"the disk that holds {folder} is full. Free some space; GPUs are withdrawn until then."
             )
@@ -116,13 +113,3 @@ class Surroundings:
             except DraGpuError as error:
                 closures["driver-files"] = str(error)
         return closures
-
-
-def _is_full(folder: Path) -> bool:
-    try:
-        disk = os.statvfs(folder)
-    except OSError:
-        return False
-    # Root may use the blocks that a filesystem reserves. One without limits reports no blocks or inodes at all.
-    no_room = disk.f_blocks > 0 and disk.f_bfree * disk.f_frsize < NEEDED_BYTES
-    return no_room or (disk.f_files > 0 and disk.f_ffree < NEEDED_FILES)

@@ -56,7 +56,7 @@ def machine_options(command: Callable[..., None]) -> Callable[..., None]:
         "--host-driver-root", "--nvidia-driver-root", type=FOLDER, help="The same folder, seen from the host."
     )
     @click.option("--host-root", type=FOLDER, default="/", envvar="HOST_ROOT", help="The host's /, seen from here.")
-    @click.option("--simulate", type=FOLDER, help="Use the simulated GPUs in this folder.")
+    @click.option("--simulate", type=FOLDER, envvar="DRA_GPU_SIMULATE", help="Use the simulated GPUs in this folder.")
     @functools.wraps(command)
     def with_machine(
         driver_root: Path | None, host_driver_root: Path | None, host_root: Path, simulate: Path | None, **rest: Any

@@ -28,7 +28,7 @@ class Runtime:
     def __init__(self, host_root: Path, socket: Path | None) -> None:
         """`socket` is a path on the host."""
         names = [str(socket).lstrip("/")] if socket else USUAL_SOCKETS
-        self._candidates = [host_root / name for name in names]
+        self.candidates = [host_root / name for name in names]
         self._socket: Path | None = None
         self._support: tuple[Signature | None, RuntimeSupport] | None = None
 
@@ -47,13 +47,17 @@ class Runtime:
         seen = signature(self.socket())
         if self._support is None or self._support[0] != seen:
             version = self._call("Version", cri.VersionRequest())
-            try:
-                settings = json.loads(self._call("Status", cri.StatusRequest(verbose=True)).info.get("config", "{}"))
-            except ValueError:
-                settings = {}
-            support = runtime_support(version.runtime_name, version.runtime_version, settings.get("enableCDI"))
+            support = runtime_support(version.runtime_name, version.runtime_version, self.settings().get("enableCDI"))
             self._support = (seen, support)
         return self._support[1]
+
+    def settings(self) -> dict[str, Any]:
+        """The runtime's configuration, as much of it as the runtime tells."""
+        try:
+            settings = json.loads(self._call("Status", cri.StatusRequest(verbose=True)).info.get("config", "{}"))
+        except ValueError:
+            return {}
+        return settings if isinstance(settings, dict) else {}
 
     def socket(self) -> Path:
         if self._socket is None:
@@ -66,7 +70,7 @@ class Runtime:
     def _find(self) -> Path:
         """Kubelet's runtime is the one with pods. Another would report every pod as gone."""
         answering = []
-        for socket in filter(Path.is_socket, self._candidates):
+        for socket in filter(Path.is_socket, self.candidates):
             try:
                 pods = call(socket, _SERVICE, "ListPodSandbox", cri.ListPodSandboxRequest(), SECONDS).items
             except TemporaryError:
@@ -74,9 +78,9 @@ class Runtime:
             if any(pod.state == cri.SANDBOX_READY for pod in pods):
                 return socket
             answering.append(socket)
-        if len(answering) == 1 and sum(map(Path.is_socket, self._candidates)) == 1:
+        if len(answering) == 1 and sum(map(Path.is_socket, self.candidates)) == 1:
             return answering[0]
         raise TemporaryError(
-            f"kubelet's container runtime answers at none of {', '.join(map(str, self._candidates))}. "
+            f"kubelet's container runtime answers at none of {', '.join(map(str, self.candidates))}. "
             "Name its socket with --runtime-socket."
         )

@@ -10,6 +10,8 @@ from pathlib import Path
 from dra_gpu.core.errors import TemporaryError
 
 TEMPORARY_SUFFIX = ".tmp"
+# Room for the records and specs of a node's worth of pods.
+NEEDED_BYTES, NEEDED_FILES = 256 * 1024, 32
 
 
 def replace_file(path: Path, content: bytes, *, durable: bool, mode: int = 0o644) -> None:
@@ -56,6 +58,16 @@ def remove_leftovers(folder: Path, prefix: str = "") -> None:
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > 60:
                 path.unlink()
+
+
+def is_full(folder: Path) -> bool:
+    try:
+        disk = os.statvfs(folder)
+    except OSError:
+        return False
+    # Root may use the blocks that a filesystem reserves. One without limits reports no blocks or inodes at all.
+    no_room = disk.f_blocks > 0 and disk.f_bfree * disk.f_frsize < NEEDED_BYTES
+    return no_room or (disk.f_files > 0 and disk.f_ffree < NEEDED_FILES)
 
 
 def disk_error(action: str, path: Path, error: OSError) -> TemporaryError:

@@ -1,0 +1,64 @@
+"""`dra-gpu doctor`: what is wrong with this node, and how to fix it."""
+
+import dataclasses
+import socket
+import sys
+from collections import Counter
+from typing import Any, get_args
+from urllib.parse import quote
+
+import click
+import structlog
+
+from dra_gpu.agent.settings import Settings
+from dra_gpu.cli import run
+from dra_gpu.cli.machine_options import machine_options
+from dra_gpu.cli.terminal import show, show_data
+from dra_gpu.doctor import CHECKS, examine
+from dra_gpu.doctor.findings import Status
+from dra_gpu.doctor.subject import Subject
+from dra_gpu.node.machine import Machine
+
+STYLES: dict[Status, str] = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
+# These options are `run`'s own, variables included, so that in its pod this command sees what the daemon sees.
+SHARED = (
+    "kubeconfig",
+    "config",
+    "cdi_root",
+    "plugins_folder",
+    "registry_folder",
+    "device_plugin_folder",
+    "pod_resources_socket",
+    "runtime_socket",
+)
+
+
+@click.command("doctor", params=[option for option in run.command.params if option.name in SHARED])
+@machine_options
+@click.option(
+    "--node-name",
+    envvar="NODE_NAME",
+    callback=lambda context, option, text: text and run.parse_node_name(context, option, text),
+    help="This node's name in the cluster. By default the host's.",
+)
+@click.option(
+    "--http-endpoint", envvar="HTTP_ENDPOINT", callback=run.parse_endpoint, help="Where the daemon serves /readyz."
+)
+@click.option("-o", "--output", type=click.Choice(["table", "json", "yaml"]), default="table", show_default=True)
+def command(machine: Machine, node_name: str | None, output: str, **given: Any) -> None:
+    """Check this node layer by layer, and change nothing. The exit status is 1 if a check fails."""
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())  # the daemon's parts would log to stdout
+    settings = Settings(node_name=node_name or quote(socket.gethostname().lower()), **given)
+    findings = []
+    for finding in examine(Subject(machine, settings, node_is_named=bool(node_name))):
+        findings.append(finding)
+        if output == "table":  # as they come, since a stuck GPU or a silent server takes a while
+            check = finding.check.ljust(max(map(len, CHECKS)))
+            show([[(finding.status.ljust(9), STYLES[finding.status]), (f"{check}  {finding.message}", "")]])
+    tally = Counter(finding.status for finding in findings)
+    counts = {status: tally[status] for status in get_args(Status)}
+    if output == "table":
+        show([[], [(", ".join(f"{count} {status}" for status, count in counts.items()), "")]])
+    else:
+        show_data({"findings": [dataclasses.asdict(finding) for finding in findings], "counts": counts}, output)
+    sys.exit(1 if counts["failed"] else 0)

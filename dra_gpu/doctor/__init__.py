@@ -1,0 +1,42 @@
+"""Checks of a node, layer by layer. They only read, and each failure's message holds its fix."""
+
+from collections.abc import Iterator
+
+from dra_gpu.core.errors import DraGpuError
+from dra_gpu.doctor import cluster, driver, kubelet, state
+from dra_gpu.doctor.findings import Finding, Outcome, failed, no_access
+from dra_gpu.doctor.subject import Subject
+
+CHECKS = {
+    "kernel-driver": driver.kernel_driver,
+    "libraries": driver.libraries,
+    "device-nodes": driver.device_nodes,
+    "device-links": driver.device_links,
+    "gpus": driver.gpus,
+    "hooks": driver.hooks,
+    "runtime": kubelet.runtime,
+    "default-runtime": kubelet.default_runtime,
+    "kubelet": kubelet.sockets,
+    "other-plugins": kubelet.other_plugins,
+    "cluster": cluster.node,
+    "feature-gates": cluster.feature_gates,
+    "config": state.config,
+    "disks": state.disks,
+    "ledger": state.ledger,
+    "daemon": kubelet.daemon,
+}
+
+
+def examine(subject: Subject) -> Iterator[Finding]:
+    """At least one finding for each check, whatever became of the others."""
+    for name, check in CHECKS.items():
+        outcomes: list[Outcome] = []
+        try:
+            outcomes.extend(check(subject))
+        except PermissionError as error:
+            outcomes.append(no_access(error.filename))
+        except OSError as error:
+            outcomes.append(failed(f"cannot read {error.filename}: {error.strerror}. Check that path and its disk."))
+        except DraGpuError as error:
+            outcomes.append(failed(str(error)))
+        yield from (Finding(name, *outcome) for outcome in outcomes)

@@ -1,0 +1,122 @@
+"""The driver's own files: its configuration and its ledger."""
+
+import time
+from pathlib import Path
+
+from dra_gpu.core import devices
+from dra_gpu.core.changes import as_administered
+from dra_gpu.core.config import Config
+from dra_gpu.core.holdings import Holding
+from dra_gpu.core.legacy import legacy_warnings
+from dra_gpu.core.pods import Node
+from dra_gpu.core.records import SUFFIX, from_record
+from dra_gpu.core.view import Features, NodeView
+from dra_gpu.doctor.findings import Outcomes, failed, ok, skipped, warning
+from dra_gpu.doctor.subject import Subject, require_access
+from dra_gpu.node.files import is_full
+from dra_gpu.node.gpus.host import boot_id
+from dra_gpu.node.ledger import COMPLETE, DAMAGED
+from dra_gpu.node.specs import Specs
+from dra_gpu.rules import policies
+
+# Twice a pod's usual grace period.
+SLOW_RELEASE_SECONDS = 60
+REBUILT = "The driver rebuilds the ledger by itself and grants no GPU until then; if that lasts, its log says why."
+
+
+def config(subject: Subject) -> Outcomes:
+    given, path = subject.given_config, subject.settings.config
+    if path:
+        require_access(path)
+    if path and path.is_dir() and not isinstance(subject.node, Node) and len(list(path.glob("[!.]*"))) > 1:
+        yield skipped(
+            f"the Node's labels choose among the files in {path}, and cannot be read. Name one with --config."
+        )
+        return
+    if not isinstance(given, Config):
+        yield failed(str(given))
+        return
+    warnings, inventory = given.warnings, subject.hardware and subject.hardware.inventory
+    if inventory:
+        inventory = as_administered(inventory, _records(subject)[0].values(), boot_id(subject.machine))
+        by_gpu, of_rules = policies(given, inventory, subject.numbers)
+        view = NodeView(inventory, subject.numbers, by_gpu)
+        of_offer = devices.warnings(view, subject.features) if isinstance(subject.features, Features) else ()
+        warnings += of_rules + of_offer + legacy_warnings(view, given)
+    yield from map(warning, warnings)
+    if given.rules and not inventory:
+        yield skipped(f"{path} is well formed, but its rules can only be tried on the GPUs.")
+    elif not warnings:
+        yield ok(f"{path} is valid." if path else "none is given, so the defaults apply.")
+
+
+def disks(subject: Subject) -> Outcomes:
+    folders = [folder for folder in (subject.settings.state_folder, subject.settings.cdi_root) if folder.is_dir()]
+    if not folders:
+        yield skipped("the driver has no folders here yet.")
+    for folder in (full := list(filter(is_full, folders))):
+        yield failed(f"the disk that holds {folder} is full. Free some space; no GPU is offered until then.")
+    if folders and not full:
+        yield ok(f"there is room in {' and '.join(map(str, folders))}.")
+
+
+def ledger(subject: Subject) -> Outcomes:
+    folder = _ledger_folder(subject)
+    require_access(folder)
+    if not folder.is_dir():
+        yield skipped(f"there is none in {folder}, so the driver has not served this node yet.")
+        return
+    specs = Specs(subject.settings.cdi_root)
+    copied = {holding.id for holding in specs.recorded()}
+    holdings, damaged = _records(subject)
+    # A copy is made after its record and removed before it, so only one seen on both sides proves a loss.
+    lost = copied & {holding.id for holding in specs.recorded()} - {path.stem for path in (*holdings, *damaged)}
+    for path, reason in damaged.items():
+        yield failed(f"the record {path} is damaged: {reason}. {REBUILT}")
+    if lost:
+        yield failed(f"the records of {', '.join(sorted(lost))} are missing from {folder}. {REBUILT}")
+    if not (damaged or lost):
+        if (folder / COMPLETE).exists():
+            yield ok(f"it is complete, with {len(holdings)} {'holder' if len(holdings) == 1 else 'holders'}.")
+        else:
+            yield failed(f"{folder} may not list every holder. {REBUILT}")
+    for path, holding in holdings.items():
+        if holding.state == "releasing" and (seconds := _age(path)) > SLOW_RELEASE_SECONDS:
+            yield warning(
+                f"{holding.namespace}/{holding.name or holding.id} has been giving up "
+                f"{', '.join(grant.device for grant in holding.grants)} for {seconds:.0f} s. Something still runs "
+                "there or has the GPU open: find it with `crictl ps` and `nvidia-smi`, and stop it."
+            )
+    if set_aside := sorted(path.name for path in folder.glob(f"*{DAMAGED}*")):
+        yield warning(f"{folder} keeps records that were damaged: {', '.join(set_aside)}. Check the disk; delete them.")
+
+
+def _ledger_folder(subject: Subject) -> Path:
+    return subject.settings.state_folder / "ledger"
+
+
+def _records(subject: Subject) -> tuple[dict[Path, Holding], dict[Path, str]]:
+    """The sound records, and what is wrong with the others. `Ledger.read` would set those aside."""
+    holdings, damaged = {}, {}
+    try:
+        paths = sorted(_ledger_folder(subject).glob(f"*{SUFFIX}"))
+    except PermissionError:
+        paths = []
+    for path in paths:
+        try:
+            holding = from_record(path.read_bytes())
+            if holding.id != path.stem:
+                raise ValueError("it belongs to another holder")
+            holdings[path] = holding
+        except FileNotFoundError:  # just released
+            continue
+        except (ValueError, IsADirectoryError) as error:
+            damaged[path] = str(error)
+    return holdings, damaged
+
+
+def _age(path: Path) -> float:
+    try:
+        return time.time() - path.stat().st_mtime
+    except FileNotFoundError:
+        return 0

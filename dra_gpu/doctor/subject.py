@@ -1,0 +1,135 @@
+"""The node under examination, and what more than one check needs to know of it. Each fact is learnt once."""
+
+import errno
+import os
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+from dra_gpu.agent.settings import Settings
+from dra_gpu.cluster.client import Client
+from dra_gpu.cluster.features import probe
+from dra_gpu.core.config import Config
+from dra_gpu.core.errors import DraGpuError, InputError
+from dra_gpu.core.naming import assign_numbers
+from dra_gpu.core.pods import Node, node_from
+from dra_gpu.core.view import Features
+from dra_gpu.kubelet.runtime import Runtime
+from dra_gpu.node.config_source import ConfigSource
+from dra_gpu.node.hardware import HardwareState, discover
+from dra_gpu.node.injection import Injector
+from dra_gpu.node.injection.nodes import CONTROL, Nodes
+from dra_gpu.node.injection.root import Root, read_text
+from dra_gpu.node.machine import Machine
+from dra_gpu.node.names import FILE_NAME, read_numbers
+
+
+class Subject:
+    """A fact that could not be learnt is the error that stood in its way."""
+
+    def __init__(self, machine: Machine, settings: Settings, *, node_is_named: bool) -> None:
+        self.machine, self.settings = machine, settings
+        self.node_is_named = node_is_named  # otherwise its name is guessed from the host's
+        self.host = Root(machine.host_root)
+        self.runtime = Runtime(machine.host_root, settings.runtime_socket)
+
+    @cached_property
+    def client(self) -> Client | DraGpuError:
+        try:
+            return Client.connect(self.settings.kubeconfig)
+        except DraGpuError as error:
+            return error
+
+    @cached_property
+    def node(self) -> Node | DraGpuError:
+        if isinstance(self.client, DraGpuError):
+            return self.client
+        try:
+            return node_from(self.client.get(f"/api/v1/nodes/{self.settings.node_name}"))
+        except DraGpuError as error:
+            return error
+
+    @cached_property
+    def features(self) -> Features | DraGpuError:
+        if isinstance(self.client, DraGpuError):
+            return self.client
+        if isinstance(self.node, DraGpuError) and getattr(self.node, "status", None) == 0:
+            return self.node  # one wait for a silent server is enough
+        try:
+            return probe(self.client, self.settings.node_name)
+        except DraGpuError as error:
+            return error
+
+    @cached_property
+    def given_config(self) -> Config | InputError:
+        path = self.settings.config
+        labels = self.node.labels if path and isinstance(self.node, Node) else {}
+        try:
+            return ConfigSource(path, os.environ).load(labels)
+        except InputError as error:
+            return error
+
+    @property
+    def config(self) -> Config:
+        """The defaults stand in for a broken one, so that the other layers are still checked."""
+        return self.given_config if isinstance(self.given_config, Config) else Config()
+
+    @cached_property
+    def kernel_version(self) -> str | None:
+        machine = self.machine
+        text = read_text(machine.sys / "module/nvidia/version") or read_text(machine.proc / "driver/nvidia/version")
+        found = re.search(r"\b\d{3,}\.\d+(\.\d+)?\b", text)
+        return found[0] if found else None
+
+    @property
+    def _dev_root(self) -> Path | None:
+        return Path(self.config.dev_root) if self.config.dev_root else None
+
+    @cached_property
+    def driver_files(self) -> Mapping[str, str]:
+        """Hooks have a check of their own."""
+        return Injector(self.machine, "none", self.config.extras, self._dev_root).describe()
+
+    @cached_property
+    def nodes(self) -> Nodes:
+        return Nodes(self.machine, self._dev_root)
+
+    @cached_property
+    def gpu_minors(self) -> list[int]:
+        """According to the kernel."""
+        boards = Root(self.machine.proc / "driver/nvidia/gpus")
+        texts = (read_text(boards.here(f"/{name}/information")) for name in boards.names("/"))
+        return sorted(int(found[1]) for text in texts if (found := re.search(r"^Device Minor:\s*(\d+)", text, re.M)))
+
+    @cached_property
+    def missing_nodes(self) -> list[str]:
+        """Those that NVML would create. A container with some of the GPUs is told to leave /dev alone."""
+        hands_off = "ModifyDeviceFiles: 0" in read_text(self.machine.proc / "driver/nvidia/params")
+        wanted = [CONTROL, *(f"/dev/nvidia{minor}" for minor in self.gpu_minors if not hands_off)]
+        return [self.nodes.root.on_host(path) for path in wanted if not self.nodes.root.resolve(path)]
+
+    @cached_property
+    def hardware(self) -> HardwareState | None:
+        """None where NVML would first load the kernel driver or create device nodes, or has no library."""
+        if self.kernel_version is None or self.missing_nodes or "nvml" not in self.driver_files:
+            return None
+        return discover(self.machine)
+
+    @cached_property
+    def numbers(self) -> Mapping[str, int]:
+        gpus = self.hardware.inventory.gpus if self.hardware and self.hardware.inventory else ()
+        try:
+            stored = read_numbers(self.settings.state_folder / FILE_NAME)
+        except (OSError, ValueError):
+            stored = {}
+        ours = any(gpu.uuid in stored for gpu in gpus)  # and not those of a machine that hosts a simulation
+        return {**stored, **assign_numbers(stored if ours else {}, gpus)}
+
+
+def require_access(*paths: Path) -> None:
+    """A closed socket looks dead, and a closed folder empty. Raises PermissionError rather than let either pass."""
+    for path in paths:
+        needed = os.W_OK if path.is_socket() else os.R_OK | os.X_OK if path.is_dir() else None
+        if needed is not None and not os.access(path, needed):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
