@@ -11,6 +11,7 @@ from dra_gpu.agent.parts import Parts
 from dra_gpu.agent.picture import Picture
 from dra_gpu.agent.reports import report
 from dra_gpu.broker import Conflict
+from dra_gpu.core.changes import as_seen_by
 from dra_gpu.core.claims import allocation_of, describe_holders
 from dra_gpu.core.errors import DraGpuError
 from dra_gpu.core.holdings import Holding
@@ -100,7 +101,8 @@ class Upkeep:
     def _needs(self, holding: Holding, picture: Picture) -> object:
         """All that a holder's devices and spec depend on. A reset shows as a fault that came and went."""
         hardware, uuids = picture.hardware, holding.gpu_uuids
-        gpus = [gpu for gpu in (hardware.inventory.gpus if hardware.inventory else ()) if gpu.uuid in uuids]
+        boards = hardware.inventory.gpus if hardware.inventory else ()
+        gpus = [as_seen_by(holding, gpu) for gpu in boards if gpu.uuid in uuids]
         faults = [fault for fault in hardware.faults if fault.gpu_uuid in uuids]
         return holding, gpus, faults, hardware.epoch, picture.runtime, self._parts.fitter.common_edits
 
@@ -128,9 +130,8 @@ class Upkeep:
         except Conflict as conflict:
             if pod and waited > QUIET_WAIT_SECONDS:
                 holders = describe_holders(conflict.holders, pod.namespace)
-                parts.events.on_pod(
-                    pod, "GPUInUse", f"The GPU is still held by {holders}. The pod starts once it is free."
-                )
+                remedy = "The pod starts once it is free; deleting the pod reschedules it."
+                parts.events.on_pod(pod, "GPUInUse", f"The GPU is still held by {holders}. {remedy}")
             return False
         except DraGpuError as error:
             if pod:
@@ -156,7 +157,8 @@ class Upkeep:
         return True
 
     def _is_still_allocated(self, holding: Holding) -> bool:
-        claim = read_claim_of(self._parts, holding.namespace, holding.name)
+        # A claim taken over from a force-deleted pod has no name.
+        claim = read_claim_of(self._parts, holding.namespace, holding.name) if holding.name else None
         allocation = allocation_of(claim, self._parts.settings.node_name) if claim else None
         return allocation is not None and allocation.claim.uid == holding.id and allocation.is_recorded_by(holding)
 

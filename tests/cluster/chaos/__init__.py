@@ -1,0 +1,1 @@
+"""Mixed churn under faults. docs/reliability.md describes the run."""

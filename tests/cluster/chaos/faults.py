@@ -1,0 +1,111 @@
+"""What befalls the node, one thing after another. The next does not wait for the driver to get over the last."""
+
+import contextlib
+import shutil
+import time
+from collections import Counter
+
+from dra_gpu.core.errors import TemporaryError
+from dra_gpu.sim import control
+from tests import damage
+
+WEIGHTS = {
+    "kill_driver": 22,
+    "kill_kubelet": 7,
+    "kill_containerd": 7,
+    "kill_api_server": 3,
+    "damage_record": 18,
+    "remove_ledger": 7,
+    "damage_spec": 15,
+    "damage_names": 4,
+    "fill_disk": 7,
+    "fault_gpu": 10,
+}
+# Kubernetes fails a pod for good if one of these catches its container half started.
+FATAL_TO_A_START = ("kill_kubelet", "kill_containerd", "damage_spec")
+
+
+def schedule(random, count):
+    """One of each kind comes first, so that a short run has them all."""
+    kinds = random.sample(list(WEIGHTS), len(WEIGHTS)) + random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=count)
+    return kinds[:count]
+
+
+class Faults:
+    def __init__(self, driver, node, disk, judge, random, spared_gpus):
+        self._driver, self._cluster, self._node = driver, driver.cluster, node
+        self._disk, self._judge, self._random = disk, judge, random
+        self._victims = [gpu["minor"] for gpu in control.show(driver.gpus)["gpus"] if gpu["minor"] not in spared_gpus]
+        self.broken_gpus, self.done = set(), Counter()
+        self._fatal_at = []
+
+    def inflict(self, kind):
+        """False: there was nothing to hit just now."""
+        assert self._driver.process.running, f"the driver ended:\n{self._driver.process.log_tail()}"
+        began = time.monotonic()
+        hit = getattr(self, kind)() is not False
+        if hit and kind in FATAL_TO_A_START:
+            self._fatal_at.append((began, time.monotonic() + 2))  # a spec is repaired at the next tick
+        self.done[kind] += hit
+        return hit
+
+    def explain_a_failed_start(self, created_at, failed_at):
+        return any(created_at < end and began < failed_at for began, end in self._fatal_at)
+
+    def reset_idle_gpus(self):
+        for minor in sorted(self.broken_gpus):
+            with contextlib.suppress(TemporaryError), self._judge.keeping_pods_off(minor) as is_idle:
+                if is_idle:
+                    control.reset(self._driver.gpus, minor, patience=0.2)
+                    self.broken_gpus.remove(minor)
+
+    def kill_driver(self):
+        self._driver.restart(wait=False)
+
+    def kill_kubelet(self):
+        self._restart("kubelet", lambda: self._cluster.http_get(10248, "/healthz", "127.0.0.1")[0] == 200)
+
+    def kill_containerd(self):
+        self._restart("containerd", lambda: self._cluster.run("ctr", "version", check=False).returncode == 0)
+
+    def kill_api_server(self):
+        self._restart("kube-apiserver", self._node.get)
+
+    def damage_record(self):
+        return self._damage_one_of(self._disk.folder.glob("ledger/*.holder"))
+
+    def remove_ledger(self):
+        shutil.rmtree(self._disk.folder / "ledger", ignore_errors=True)
+
+    def damage_spec(self):
+        return self._damage_one_of(self._node.cdi_specs())
+
+    def damage_names(self):
+        return self._damage_one_of(self._disk.folder.glob("names.json"))
+
+    def fill_disk(self):
+        for _ in range(20):
+            self._disk.fill()
+            time.sleep(0.1)
+        self._disk.free()
+
+    def fault_gpu(self):
+        """It stays broken until its pods have ended and it can be reset."""
+        if len(self.broken_gpus) > 1:
+            return False
+        minor = self._random.choice([minor for minor in self._victims if minor not in self.broken_gpus])
+        number = self._random.choice([48, 79, None])
+        control.xid(self._driver.gpus, minor, number) if number else control.lose(self._driver.gpus, minor)
+        self.broken_gpus.add(minor)
+        return True
+
+    def _restart(self, name, answers):
+        self._cluster.components[name].restart()
+        self._cluster.wait_for(name, answers)
+
+    def _damage_one_of(self, paths):
+        if paths := sorted(paths):
+            with contextlib.suppress(FileNotFoundError):
+                self._random.choice(damage.WAYS)(self._random.choice(paths))
+                return True
+        return False

@@ -1,0 +1,60 @@
+# Every chaos pod runs this. It knows nothing of the driver: it locks the device nodes that it finds.
+# NAME, KIND (whole, mig or share), COUNT and LIFE (in seconds) come from the pod's spec.
+
+say() { echo "$NAME $1 $gpus" >>/judge/journal; }
+
+take_a_slot() {
+    # A slot may be freed behind us, so one pass proves nothing.
+    for slot in 1 2 3 4 1 2 3 4 1 2 3 4; do
+        exec 7>"/judge/slot-$gpu-$slot"
+        flock -n 7 && return
+    done
+    return 1
+}
+
+check_the_hardware() {
+    for gpu in $gpus; do
+        read -r mode live <"/hardware/$(cat "/judge/uuid-$gpu")/status"
+        case $KIND:$mode in
+        *:lost | whole:whole | share:whole) ;;
+        mig:mig) for cap in $caps; do case " $live " in *" $cap "*) continue 2 ;; esac; done && say wrong-hardware ;;
+        *) say wrong-hardware ;;
+        esac
+    done
+}
+
+gpus= caps= found=0
+for node in /dev/nvidia[0-9]*; do
+    [ -e "$node" ] && gpus="$gpus ${node#/dev/nvidia}" found=$((found + 1))
+done
+for node in /dev/nvidia-caps/nvidia-cap*; do
+    [ -e "$node" ] && caps="$caps ${node##*-cap}"
+done
+[ "$found" = "$COUNT" ] || say wrong-count
+
+descriptor=3
+for gpu in $gpus; do
+    # A reset waits for a GPU's processes, as on real hardware.
+    eval "exec $descriptor>/judge/gpu-$gpu $((descriptor + 2))>/judge/in-use-$gpu"
+    flock -s $((descriptor + 2))
+    case $KIND in
+    whole) flock -n -x $descriptor ;;
+    mig) flock -n -s $descriptor ;;
+    share) flock -n -s $descriptor && take_a_slot ;;
+    esac || say held-twice
+    descriptor=$((descriptor + 1))
+done
+descriptor=8
+for cap in $caps; do
+    eval "exec $descriptor>/judge/cap-$cap"
+    flock -n $descriptor || say held-twice
+    descriptor=$((descriptor + 1))
+done
+
+[ -n "$STUBBORN" ] || trap 'check_the_hardware; say stopped; exit 0' TERM
+say started
+check_the_hardware
+sleep "$LIFE" &
+wait
+check_the_hardware
+say finished

@@ -1,0 +1,1 @@
+"""The real agent, without its threads, in a make-believe cluster."""

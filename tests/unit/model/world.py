@@ -1,0 +1,130 @@
+"""The API server, kubelet and the runtime, as far as the driver can see them. Each can lag behind the others."""
+
+import base64
+import json
+from dataclasses import dataclass, field
+
+from dra_gpu import DRIVER_NAME
+from dra_gpu.cluster.client import ApiError
+from dra_gpu.core.claims import ClaimRef
+from dra_gpu.core.errors import TemporaryError
+from dra_gpu.kubelet.api.device_plugin_pb2 import CDIDevice, ContainerAllocateResponse
+from dra_gpu.kubelet.checkpoint import FILE_NAME
+
+NODE, NAMESPACE, RESOURCE = "node", "default", "nvidia.com/gpu"
+
+
+@dataclass(frozen=True)
+class Claim:
+    uid: str
+    devices: tuple
+    config: tuple = ()
+
+    @property
+    def ref(self):
+        return ClaimRef(NAMESPACE, self.uid, self.uid)
+
+
+@dataclass
+class Pod:
+    uid: str
+    claim: Claim | None = None
+    ids: tuple = ()  # what kubelet chose for an older pod
+    endless: bool = False
+    cdi_names: list = field(default_factory=list)  # the driver's answer, which kubelet replays
+    phase: str | None = "Pending"  # None: deleted
+    has_sandbox: bool = False
+    has_ended: bool = False  # kubelet will start nothing more
+    devices: list | None = None  # what its running container was given
+
+    @property
+    def is_wanted(self):
+        return self.phase in ("Pending", "Running")
+
+
+class World:
+    """The driver's client and runtime in one."""
+
+    def __init__(self, folder, plugins_folder=None):
+        self.folder, self.plugins_folder = folder, plugins_folder or folder / "plugins"
+        self.pods, self.down = [], set()
+        self._count = 0
+        for name in "pods", "device-plugins":
+            (folder / name).mkdir(parents=True)
+
+    def new_claim(self, *devices, config=()):
+        self._count += 1
+        return Claim(f"claim-{self._count}", devices, tuple(config))
+
+    def bind(self, **fields):
+        self._count += 1
+        self.pods.append(Pod(f"pod-{self._count}", **fields))
+        (self.folder / "pods" / self.pods[-1].uid).mkdir()
+        return self.pods[-1]
+
+    def stop(self, pod):
+        if not pod.has_ended:
+            (self.folder / "pods" / pod.uid).rmdir()
+        pod.has_sandbox, pod.has_ended, pod.devices = False, True, None
+
+    def write_checkpoint(self):
+        """Kubelet forgets a deleted pod even while its container runs."""
+        entries = [_checkpoint_entry(pod) for pod in self.pods if pod.ids and pod.cdi_names and pod.phase]
+        path = self.folder / "device-plugins" / FILE_NAME
+        # The reader goes by size and time, and a test is faster than the filesystem's clock.
+        self._count += 1
+        path.write_text(json.dumps({"Data": {"PodDeviceEntries": entries}}) + " " * self._count)
+
+    def has_pod(self, uid):
+        if "runtime" in self.down:
+            raise TemporaryError("the runtime is down")
+        return any(pod.uid == uid and pod.has_sandbox for pod in self.pods)
+
+    def get(self, path, **query):
+        if "api" in self.down:
+            raise ApiError(503, "the API server is down")
+        if path == "/api/v1/pods":
+            return {"items": [_pod_object(pod) for pod in self.pods if pod.phase]}
+        name = path.rpartition("/")[2]
+        users = [pod for pod in self.pods if pod.claim and pod.claim.uid == name and pod.is_wanted]
+        if not users:
+            raise ApiError(404, f'resourceclaims "{name}" not found')
+        return _claim_object(users[0].claim, users)
+
+
+def _checkpoint_entry(pod):
+    answer = ContainerAllocateResponse(cdi_devices=[CDIDevice(name=name) for name in pod.cdi_names])
+    return {
+        "PodUID": pod.uid,
+        "ContainerName": "main",
+        "ResourceName": RESOURCE,
+        "DeviceIDs": {"0": pod.ids},
+        "AllocResp": base64.b64encode(answer.SerializeToString()).decode(),
+    }
+
+
+def _pod_object(pod):
+    started = [{"containerID": "containerd://1"}] if pod.phase == "Running" else []
+    return {
+        "metadata": {"uid": pod.uid, "name": pod.uid, "namespace": NAMESPACE},
+        "spec": {
+            "containers": [{"resources": {"limits": {RESOURCE: len(pod.ids)} if pod.ids else {}}}],
+            "resourceClaims": [{"resourceClaimName": pod.claim.uid}] if pod.claim else [],
+            "restartPolicy": "Always" if pod.endless else "OnFailure",
+        },
+        "status": {"phase": pod.phase, "containerStatuses": started},
+    }
+
+
+def _claim_object(claim, users):
+    results = [
+        {"request": f"request-{number}", "driver": DRIVER_NAME, "pool": NODE, "device": device}
+        for number, device in enumerate(claim.devices)
+    ]
+    return {
+        "metadata": {"uid": claim.uid, "name": claim.uid, "namespace": NAMESPACE},
+        "status": {
+            "allocation": {"devices": {"results": results, "config": list(claim.config)}},
+            "reservedFor": [{"resource": "pods", "uid": pod.uid} for pod in users],
+        },
+    }

@@ -1,0 +1,243 @@
+"""SIGKILL before every durable step of every operation, then a retry or a release. Neither may leave anything.
+
+The steps are counted in a first run: each rename, unlink and fsync, each nvidia-smi and each change through NVML.
+"""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+from dra_gpu.core.config import Config
+from dra_gpu.core.errors import DraGpuError
+from dra_gpu.sim import control
+from tests.cluster.manifests import opaque
+from tests.mps_node import MpsNode
+from tests.unit.model import fuse
+from tests.unit.model.agent import Agent
+from tests.unit.model.victim import exit_status_of
+from tests.unit.model.world import World
+from tests.unit.rig import IMPATIENT, BrokerRig
+
+CONFIG = Config(default_mig="dynamic", hooks="none")
+PARTITION = "gpu-0-mig-1g10gb-19-0"
+
+
+def sharing(**settings):
+    return [opaque({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", "sharing": settings})]
+
+
+# The device, the claim's config, and how the GPU then differs.
+CLAIMS = {
+    "whole": ("gpu-0", [], set()),
+    "partition": (PARTITION, [], {"migMode", "migModePending", "migInstances", "migDevices"}),
+    "time-slice": ("gpu-0", sharing(strategy="TimeSlicing", timeSlicingConfig={"interval": "Long"}), {"timeSlice"}),
+    "mps": ("gpu-0", sharing(strategy="MPS"), {"computeMode", "mps"}),
+}
+
+
+class Stage:
+    def __init__(self, folder):
+        self.folder, self.fuse, self.rig = folder, fuse.Fuse(folder / "fuse"), BrokerRig(folder).create("h100:2")
+        command = (sys.executable, "-P", fuse.__file__, str(self.rig.sim), str(folder / "fuse"))
+        self.rig.machine = replace(self.rig.machine, nvml_command=command)
+        self.rig.start(IMPATIENT)
+        self.mps = MpsNode(folder, "--simulate", self.rig.sim)
+        self.world = World(folder, self.mps.plugins)
+        self.mps.start()
+        self.pristine = control.show(self.rig.sim)["gpus"]
+        self.restart().run()
+
+    def restart(self):
+        self.agent = Agent(self.world, self.rig.machine, self.rig.hardware, CONFIG)
+        self.agent.run("watch")
+        return self.agent
+
+    def kill(self, steps, method, *arguments):
+        task = self.world, self.rig.machine, CONFIG, method, arguments, self.fuse, steps
+        status = exit_status_of(self.rig.hardware, *task)
+        reached = self.fuse.remove()
+        assert status == (0 if steps is None else -signal.SIGKILL), reached
+        if steps is not None and reached[-1].startswith("nvml"):
+            self.rig.stop()
+            self.rig.start(IMPATIENT)
+        self.restart()
+        return reached
+
+    def at_every_step(self, set_up, method, *recoveries):
+        """`set_up` returns the method's arguments. Returns the steps."""
+        steps = self.kill(None, method, *set_up())
+        self.release_everything()
+        for number in range(len(steps)):
+            for recover in recoveries:
+                print(f"{recover.__name__} after a kill at {steps[: number + 1]}")
+                arguments = set_up()
+                assert self.kill(number, method, *arguments) == steps[: number + 1]
+                recover(*arguments)
+                self.release_everything()
+        return steps
+
+    def release_everything(self):
+        """Kubelet never unprepares here. The sweep comes some minutes later."""
+        for pod in self.world.pods:
+            self.world.stop(pod)
+        self.world.pods.clear()
+        self.world.write_checkpoint()
+        with mock.patch.object(time, "time", lambda now=time.time: now() + 300):
+            self.restart().run()
+        self.assert_nothing_is_left()
+
+    def assert_nothing_is_left(self):
+        assert control.show(self.rig.sim)["gpus"] == self.pristine
+        parts = self.agent.parts
+        assert os.listdir(parts.ledger.folder) == ["complete"]  # noqa: PTH208
+        assert not [path for path in parts.specs.folder.rglob("*") if path.is_file()]
+        assert not self.mps.control.names() and not self.mps.daemon_pids()
+
+    def assert_it_can_start(self, pod, differences):
+        specs = "".join(path.read_text() for path in self.agent.parts.specs.folder.glob("*.yaml"))
+        assert pod.cdi_names and all(f'"{name.partition("=")[2]}"' in specs for name in pod.cdi_names)
+        now = self.rig.shown(0)
+        assert {key for key in now if now[key] != self.pristine[0][key]} == differences
+        assert len(now["migDevices"]) == len(now["migInstances"]) <= 1
+
+    def bind(self, kind):
+        device, config, _ = CLAIMS[kind]
+        return self.world.bind(claim=self.world.new_claim(device, config=config))
+
+    def admit(self, minor=0):
+        pod = self.world.bind(ids=(self.rig.uuids[minor],))
+        self.agent.allocate(pod)
+        pod.has_sandbox = True
+        self.world.write_checkpoint()
+        return pod
+
+
+@pytest.fixture(scope="module")
+def stage(tmp_path_factory):
+    stage = Stage(tmp_path_factory.mktemp("kills"))
+    yield stage
+    stage.mps.close()
+    stage.rig.stop()
+
+
+def sweep(*_):
+    """`release_everything` does it."""
+
+
+def test_reserve(stage):
+    def set_up():
+        stage.bind("partition")
+        return ["claims"]
+
+    def prepare(_):
+        stage.agent.prepare(pod := stage.world.pods[0])
+        stage.assert_it_can_start(pod, CLAIMS["partition"][2])
+
+    assert {"fsync", "rename"} <= set(stage.at_every_step(set_up, "run", prepare, sweep))
+
+
+@pytest.mark.parametrize("kind", CLAIMS)
+def test_prepare(stage, kind):
+    def set_up():
+        pod = stage.bind(kind)
+        if kind != "whole":  # the steps of reserving are the same for all
+            stage.agent.run("watch", "claims")
+        return [pod]
+
+    def retry(pod):
+        stage.agent.prepare(pod)
+        stage.assert_it_can_start(pod, CLAIMS[kind][2])
+        unprepare(pod)
+
+    def unprepare(pod):
+        stage.world.stop(pod)
+        stage.agent.unprepare(pod)
+        assert control.show(stage.rig.sim)["gpus"] == stage.pristine and not stage.agent.parts.ledger.read()
+
+    steps = stage.at_every_step(set_up, "prepare", retry, sweep, *([unprepare] if kind == "partition" else []))
+    expected = {
+        "whole": "rename",
+        "partition": "nvmlGpuInstanceCreateComputeInstance",
+        "time-slice": "nvidia-smi",
+        "mps": "nvmlDeviceSetComputeMode",
+    }
+    assert expected[kind] in steps
+
+
+@pytest.mark.parametrize("kind", CLAIMS)
+def test_unprepare(stage, kind):
+    def set_up():
+        stage.agent.prepare(pod := stage.bind(kind))
+        pod.has_sandbox = False
+        return [pod]
+
+    def retry(pod):
+        stage.agent.unprepare(pod)
+        stage.assert_nothing_is_left()
+
+    def prepare_again(pod):
+        stage.agent.prepare(pod)
+        stage.assert_it_can_start(pod, CLAIMS[kind][2])
+
+    assert "unlink" in stage.at_every_step(set_up, "unprepare", retry, prepare_again)
+
+
+def test_allocate(stage):
+    def give_it_to_the_next_pod(pod):
+        pod.phase = "Failed"
+        next_pod = stage.admit()
+        stage.agent.run()
+        stage.assert_it_can_start(next_pod, set())
+
+    def set_up():
+        return [stage.world.bind(ids=(stage.rig.uuids[0],))]
+
+    assert "rename" in stage.at_every_step(set_up, "allocate", give_it_to_the_next_pod, sweep)
+
+
+def test_starting_a_legacy_pod(stage):
+    def set_up():
+        stage.admit()
+        return []
+
+    def retry():
+        stage.agent.run()
+        stage.assert_it_can_start(stage.world.pods[0], set())
+
+    assert "rename" in stage.at_every_step(set_up, "run", retry, sweep)
+
+
+def test_releasing_a_legacy_pod(stage):
+    def set_up():
+        pod = stage.admit()
+        stage.agent.run()
+        stage.world.stop(pod)
+        pod.phase = "Succeeded"
+        return []
+
+    assert "unlink" in stage.at_every_step(set_up, "run", sweep)
+
+
+def test_rebuild(stage):
+    def set_up():
+        stage.agent.prepare(stage.bind("partition"))
+        stage.admit(minor=1)
+        stage.agent.run()
+        stage.held, stage.shown = stage.agent.parts.ledger.read(), stage.rig.shown(0)
+        shutil.rmtree(stage.agent.parts.ledger.folder)
+        return ["recovery"]
+
+    def retry(_):
+        with pytest.raises(DraGpuError):
+            stage.agent.prepare(stage.bind("whole"))
+        stage.world.stop(stage.world.pods.pop())
+        stage.agent.run()
+        assert (stage.agent.parts.ledger.read_if_complete(), stage.rig.shown(0)) == (stage.held, stage.shown)
+
+    assert stage.at_every_step(set_up, "run", retry, sweep).count("rename") == 3

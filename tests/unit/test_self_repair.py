@@ -1,0 +1,236 @@
+"""The agent on simulated GPUs, when files, the API server or the runtime fail it."""
+
+import errno
+import os
+import shutil
+import time
+
+import pytest
+
+from dra_gpu.broker import Conflict, Rebuilding
+from dra_gpu.core.config import Config
+from dra_gpu.core.errors import TemporaryError
+from dra_gpu.core.gpu import Gpu
+from dra_gpu.node.locks import Locks
+from dra_gpu.node.names import Names, read_numbers
+from dra_gpu.sim import control
+from tests import damage
+from tests.unit.model.agent import Agent
+from tests.unit.model.world import World
+from tests.unit.rig import IMPATIENT, BrokerRig
+
+PARTITION = "gpu-0-mig-1g10gb-19-0"
+
+
+class Node:
+    def __init__(self, rig, folder):
+        self.rig, self.world = rig, World(folder)
+        self.restart()
+
+    def restart(self):
+        self.agent = Agent(self.world, self.rig.machine, self.rig.hardware, Config(default_mig="dynamic"))
+        self.ledger, self.specs = self.agent.parts.ledger, self.agent.parts.specs
+        self.agent.run()
+
+    def reboot(self, while_off=lambda: None):
+        self.rig.stop()
+        shutil.rmtree(self.specs.folder)
+        while_off()
+        control.reboot(self.rig.sim)
+        self.rig.start(IMPATIENT)
+        self.restart()
+
+    def claim(self, *devices):
+        self.agent.prepare(pod := self.world.bind(claim=self.world.new_claim(*devices)))
+        pod.phase = "Running"
+        self.agent.run()
+        return pod
+
+    def legacy(self, minor):
+        self.agent.allocate(pod := self.world.bind(ids=(self.rig.uuids[minor],)))
+        self.world.write_checkpoint()
+        self.agent.run()
+        pod.has_sandbox, pod.phase = True, "Running"
+        return pod
+
+    def spec_texts(self):
+        return [path.read_text() for path in sorted(self.specs.folder.glob("*.yaml"))]
+
+    def records(self):
+        return sorted(self.ledger.folder.glob("*.holder"))
+
+    def partitions(self):
+        return self.rig.shown(0)["migInstances"]
+
+
+@pytest.fixture
+def rig(tmp_path):
+    rig = BrokerRig(tmp_path).create("h100:2")
+    rig.start(IMPATIENT)
+    yield rig
+    rig.stop()
+
+
+@pytest.fixture
+def node(rig, tmp_path):
+    return Node(rig, tmp_path / "kubelet")
+
+
+@pytest.fixture
+def later(monkeypatch):
+    """The sweep leaves a fresh claim to kubelet."""
+    monkeypatch.setattr("dra_gpu.agent.upkeep.KUBELET_FIRST_SECONDS", -1)
+
+
+def test_nothing_is_granted_or_destroyed_until_a_damaged_ledger_is_rebuilt(node):
+    user = node.claim(PARTITION)
+    held, partitions = node.ledger.read(), node.partitions()
+    for way in damage.WAYS:
+        way(node.records()[0])
+        node.world.down = {"api"}
+        node.restart()
+        with pytest.raises(Rebuilding):
+            node.agent.allocate(node.world.bind(ids=(node.rig.uuids[1],), phase="Failed"))
+        with pytest.raises(Rebuilding):
+            node.agent.parts.broker.release(node.agent.parts.broker.adopt(held[0]) or held[0], lambda _: False)
+
+        node.world.down = set()
+        node.agent.run()
+        assert (node.ledger.read_if_complete(), node.partitions()) == (held, partitions)
+        assert node.agent.parts.events == ["LedgerDamaged", "LedgerRebuilt"]
+    assert len(list(node.ledger.folder.glob("*.damaged-*"))) == 3
+
+    node.world.stop(user)
+    node.agent.unprepare(user)
+    assert not node.rig.shown(0)["migMode"]
+
+
+def test_a_force_deleted_pod_that_nothing_else_remembers_survives_a_lost_ledger(node):
+    stubborn = node.legacy(1)
+    stubborn.phase = None
+    node.world.write_checkpoint()
+    node.agent.run()
+    assert not node.spec_texts()
+
+    shutil.rmtree(node.ledger.folder)
+    node.restart()
+    with pytest.raises(TemporaryError, match=f"still held by .*{stubborn.uid}"):
+        node.claim("gpu-1")
+
+
+def test_a_record_that_goes_together_with_its_copy_is_put_back(node):
+    node.claim(PARTITION)
+    held = node.ledger.read()
+    node.records()[0].unlink()
+    shutil.rmtree(node.specs.folder)
+
+    node.agent.run("upkeep", "upkeep")
+    assert node.ledger.read() == held == tuple(node.specs.recorded())
+    assert node.spec_texts() and node.agent.parts.events == ["LedgerDamaged"]
+
+
+def test_without_any_copy_a_partition_in_use_is_held_and_never_destroyed(node):
+    user = node.claim(PARTITION)
+    partitions = node.partitions()
+    shutil.rmtree(node.ledger.folder)
+    shutil.rmtree(node.specs.folder)
+
+    node.restart()
+    assert node.spec_texts()
+    with pytest.raises(TemporaryError, match="still held"):
+        node.claim(PARTITION)
+    node.world.stop(user)
+    node.agent.unprepare(user)
+    assert node.partitions() == partitions
+
+
+@pytest.mark.parametrize("silent", ["api", "runtime"])
+def test_silence_frees_nothing(node, later, silent):
+    pod = node.claim(PARTITION)
+    node.world.stop(pod)
+    pod.phase = "Succeeded"
+    node.agent.parts.witness.has_sandbox(pod.uid)
+    node.agent.run("watch")
+
+    node.world.down = {silent}
+    node.agent.run("upkeep", "upkeep")
+    assert node.records() and node.partitions()
+    node.world.down = set()
+    node.agent.run("upkeep")
+    assert not (node.records() or node.partitions() or node.spec_texts())
+
+
+def test_a_static_pod_gets_its_spec_back_with_its_mirror_pod(node):
+    static = node.legacy(1)
+    specs = node.spec_texts()
+    static.phase = None
+    node.agent.run()
+    assert not node.spec_texts()
+
+    static.phase = "Running"
+    node.agent.run()
+    assert node.spec_texts() == specs
+
+
+def test_a_spec_follows_its_board_to_a_new_minor_and_never_leads_to_another(node):
+    pod = node.claim("gpu-1")
+    node.reboot(lambda: control.swap_minors(node.rig.sim, 0, 1))
+    (spec,) = node.spec_texts()
+    assert '"/dev/nvidia0"' in spec and '"/dev/nvidia1"' not in spec
+
+    node.reboot(lambda: control.remove(node.rig.sim, node.rig.uuids[1]))
+    with pytest.raises(TemporaryError, match="gpu-1 is out of service"):
+        node.agent.prepare(pod)
+    assert not any('"/dev/nvidia1"' in spec for spec in node.spec_texts())
+
+
+def test_specs_follow_a_new_driver(node):
+    node.claim("gpu-0")
+    node.rig.stop()
+    control.upgrade_driver(node.rig.sim, "590.44.01")
+    node.rig.start(IMPATIENT)
+    node.restart()
+
+    node.claim("gpu-1")
+    assert [("590.44.01" in spec, "580." in spec) for spec in node.spec_texts()] == [(True, False)] * 2
+
+
+def test_a_partition_that_will_not_go_stays_held_even_on_a_full_disk(node, later, monkeypatch):
+    pod = node.claim(PARTITION)
+    node.world.stop(pod)
+    pod.phase = "Succeeded"
+    control.fail(node.rig.sim, "IN_USE", call="nvmlGpuInstanceDestroy")
+
+    def no_room(descriptor):
+        if not os.path.isdir(descriptor):  # noqa: PTH112
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as full_disk:
+        full_disk.setattr(os, "fsync", no_room)
+        node.agent.unprepare(pod)
+    assert node.partitions()
+    with pytest.raises(TemporaryError) as refusal:
+        node.claim("gpu-0-mig-3g40gb-9-0")
+    assert isinstance(refusal.value.__cause__, Conflict)
+
+    control.clear_faults(node.rig.sim)
+    node.world.pods.clear()
+    node.agent.run()
+    assert not (node.records() or node.rig.shown(0)["migMode"])
+
+
+def test_only_the_newest_damaged_records_are_kept(node):
+    for number in range(20):
+        (node.ledger.folder / f"{20 - number}.damaged-{time.time_ns()}").touch()
+    node.ledger.tidy()
+    assert sorted(int(path.stem) for path in node.ledger.folder.glob("*.damaged-*")) == list(range(1, 17))
+
+
+@pytest.mark.parametrize("way", [*damage.WAYS, lambda path: path.write_text(path.read_text().replace(": 7", ": 6"))])
+def test_damaged_names_are_written_again_as_they_were(tmp_path, way):
+    names, path = Names(tmp_path, Locks(tmp_path / "locks"), tuple), tmp_path / "names.json"
+    names.numbers([Gpu("GPU-a", 0, 0, "T4"), Gpu("GPU-b", 1, 7, "T4")])
+    way(path)
+
+    swapped = [Gpu("GPU-a", 0, 7, "T4"), Gpu("GPU-b", 1, 0, "T4")]
+    assert names.numbers(swapped) == read_numbers(path) == {"GPU-a": 0, "GPU-b": 7}

@@ -1,0 +1,356 @@
+"""No GPU is given out twice or leaked, in whatever order things happen.
+
+Two instances of the real agent share a real ledger. The scheduler and kubelet choose devices with no regard for
+who has them, and a container starts the moment that its spec can be read. Before any durable step, the instance may
+be killed or something else may happen. The verdict comes from the containers and the GPUs, never from the ledger.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import structlog
+from hypothesis import HealthCheck, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+
+from dra_gpu.core.config import Config, Rule
+from dra_gpu.core.errors import DraGpuError
+from dra_gpu.node.locks import Locks
+from dra_gpu.node.machine import Machine
+from tests import damage
+from tests.unit.model.agent import Agent
+from tests.unit.model.boards import Boards
+from tests.unit.model.world import World
+
+SEED = int(os.environ.get("MACHINE_SEED", 1))
+EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", 100))
+
+SHARES = 2
+CONFIG = Config(default_mig="dynamic", rules=(Rule(shares=SHARES),))
+MODELS = ("h100", "l4")
+SMALL, NEXT_SMALL, LARGE = "gpu-0-mig-1g10gb-19-0", "gpu-0-mig-1g10gb-19-4", "gpu-0-mig-3g40gb-9-0"
+SHARE, NEXT_SHARE = "gpu-1-share-0-of-2", "gpu-1-share-1-of-2"
+
+claimed = st.sampled_from(
+    [(SMALL,), (NEXT_SMALL,), (LARGE,), ("gpu-0",), ("gpu-1",), ("gpu-0", "gpu-1"), (SHARE,), (NEXT_SHARE,)]
+)
+legacy_ids = st.sampled_from([("GPU-0",), ("GPU-1",), ("GPU-0", "GPU-1")])
+which, either = st.integers(0, 3), st.integers(0, 1)
+MEANWHILE = ("other_prepares", "other_unprepares", "other_loops", "other_allocates", "record_goes", "pod_is_deleted")
+# At which durable step of an action something intervenes, and what.
+mishaps = st.none() | st.tuples(st.integers(0, 14), st.just("kill") | st.sampled_from(MEANWHILE))
+
+
+class Killed(BaseException):
+    pass
+
+
+class Clock:
+    def __init__(self):
+        self.now = 1e9
+
+    def __call__(self):
+        self.now += 0.001
+        return self.now
+
+
+class Node(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        self.mishap, self.acting, self.copies_are_lost = None, [], False
+        self.world, self.boards = World(self.folder), Boards(MODELS, self.before_durable_step)
+        self.machine = Machine(self.folder, self.folder, proc=self.folder / "proc")
+        self.boot_file = self.folder / "proc/sys/kernel/random/boot_id"
+        self.boot_file.parent.mkdir(parents=True)
+        self.boot_file.write_text("first")
+        self.agents = [self.new_agent(), self.new_agent()]  # the first one leads
+        self.ledger, self.cdi = self.agents[0].parts.ledger.folder, self.folder / "cdi"
+        Node.current = self
+        self.settle()
+
+    def new_agent(self):
+        agent = Agent(self.world, self.machine, self.boards, CONFIG)
+        agent.parts.fitter.injector = self.boards
+        return agent
+
+    # How the driver is called
+
+    def act(self, number, action, mishap=None):
+        """True: it succeeded."""
+        if mishap:
+            self.mishap = list(mishap)
+        self.acting.append(number)
+        try:
+            action(self.agents[number])
+        except Killed:
+            self.agents = [self.agents[1 - number], self.new_agent()]
+            self.seen["kills"] += 1
+        except DraGpuError:
+            pass
+        else:
+            return True
+        finally:
+            self.acting.pop()
+            if not self.acting:
+                self.mishap = None
+        return False
+
+    def before_durable_step(self):
+        if len(self.acting) != 1:
+            return
+        self.acting.append(None)  # the world's own steps do not count
+        try:
+            self.start_containers()
+            if self.mishap:
+                self.mishap[0] -= 1
+                if self.mishap[0] < 0 and self.mishap[1] == "kill":
+                    raise Killed
+                if self.mishap[0] == -1:
+                    self.seen["interruptions"] += 1
+                    getattr(self, self.mishap[1])(1 - self.acting[0])
+        finally:
+            self.acting.pop()
+
+    def other_prepares(self, other):
+        for pod in self.pods(lambda pod: pod.claim and not (pod.has_sandbox or pod.has_ended)):
+            self.act(other, lambda agent, pod=pod: agent.prepare(pod))
+
+    def other_unprepares(self, other):
+        for pod in self.pods(lambda pod: pod.claim and pod.has_ended):
+            self.unprepare(pod, other)
+
+    def other_loops(self, other):
+        self.act(other, Agent.run if other == 0 else lambda agent: agent.run("watch"))
+
+    def other_allocates(self, other):
+        self.admit(("GPU-0",), other)
+        self.world.write_checkpoint()
+
+    def record_goes(self, other):
+        self.a_record_is_damaged(0, damage.delete)
+
+    def pod_is_deleted(self, other):
+        for pod in self.pods(lambda pod: pod.is_wanted)[-1:]:
+            pod.phase = None
+
+    def admit(self, ids, number, mishap=None):
+        pod = self.world.bind(ids=ids)
+        if not self.act(number, lambda agent: agent.allocate(pod), mishap):
+            self.world.stop(pod)
+            pod.phase = "Failed"
+        return pod
+
+    def unprepare(self, pod, number, mishap=None):
+        if not self.pods(lambda other: other.claim == pod.claim and not other.has_ended):
+            self.act(number, lambda agent: agent.unprepare(pod), mishap)
+
+    def pods(self, condition):
+        return list(filter(condition, self.world.pods))
+
+    def pick(self, index, condition):
+        """A list of one pod, or of none."""
+        return [found[index % len(found)]] if (found := self.pods(condition)) else []
+
+    def settle(self):
+        self.world.down.clear()
+        self.boards.refusals = 0
+        self.world.write_checkpoint()
+        for _ in range(3):
+            self.act(0, Agent.run)
+            self.clock.now += 20
+
+    # What happens
+
+    @rule(devices=claimed, endless=st.booleans(), number=either, is_prompt=st.booleans(), mishap=mishaps)
+    def a_claim_arrives(self, devices, endless, number, is_prompt, mishap):
+        pod = self.world.bind(claim=self.world.new_claim(*devices), endless=endless)
+        if is_prompt:
+            self.act(0, Agent.run)
+        self.act(number, lambda agent: agent.prepare(pod), mishap)
+
+    @rule(index=which, number=either, mishap=mishaps)
+    def a_pod_joins_a_claim(self, index, number, mishap):
+        for first in self.pick(index, lambda pod: pod.claim and pod.is_wanted):
+            pod = self.world.bind(claim=first.claim)
+            self.act(number, lambda agent, pod=pod: agent.prepare(pod), mishap)
+
+    @rule(ids=legacy_ids, is_prompt=st.booleans(), mishap=mishaps)
+    def a_legacy_pod_arrives(self, ids, is_prompt, mishap):
+        pod = self.admit(ids, 0, None if is_prompt else mishap)
+        if is_prompt and not pod.has_ended:
+            self.world.write_checkpoint()
+            pod.has_sandbox = True
+            self.act(0, Agent.run, mishap)
+
+    @rule(index=which, number=either, mishap=mishaps)
+    def kubelet_tries_again(self, index, number, mishap):
+        """Even for a pod whose deletion it has not heard of."""
+        for pod in self.pick(index, lambda pod: not (pod.has_sandbox or pod.has_ended)):
+            if pod.claim:
+                self.act(number, lambda agent, pod=pod: agent.prepare(pod), mishap)
+            else:
+                self.world.write_checkpoint()
+                pod.has_sandbox = True
+
+    @rule(index=which, number=either, is_prompt=st.booleans(), mishap=mishaps)
+    def a_pod_ends(self, index, number, is_prompt, mishap):
+        for pod in self.pick(index, lambda pod: not pod.has_ended):
+            self.world.stop(pod)
+            if pod.claim and is_prompt:
+                self.unprepare(pod, number, mishap)
+            pod.phase = pod.phase and "Succeeded"
+            if pod.ids and is_prompt:
+                self.act(0, Agent.run, mishap)
+
+    @rule(index=which, is_prompt=st.booleans(), mishap=mishaps)
+    def a_pod_is_force_deleted_and_runs_on(self, index, is_prompt, mishap):
+        for pod in self.pick(index, lambda pod: pod.is_wanted):
+            pod.phase = None
+            if is_prompt:
+                self.world.write_checkpoint()
+                self.clock.now += 3
+                self.act(0, Agent.run, mishap)
+
+    @rule(loops=st.lists(st.sampled_from(["watch", "recovery", "claims", "legacy pods", "upkeep"])), mishap=mishaps)
+    def the_leader_works(self, loops, mishap):
+        self.act(0, lambda agent: agent.run(*loops), mishap)
+
+    @rule(mishap=mishaps)
+    def time_passes(self, mishap):
+        self.clock.now += 20
+        self.act(1, lambda agent: agent.run("watch"))
+        self.act(0, Agent.run, mishap)
+
+    @rule(what=st.sampled_from(["api", "runtime", "nvml", "nothing"]))
+    def something_is_down(self, what):
+        self.world.down, self.boards.refusals = {what}, 2 if what == "nvml" else 0
+
+    @rule(index=which, way=st.sampled_from([*damage.WAYS, None]))
+    def a_record_is_damaged(self, index, way):
+        records = sorted(self.ledger.glob("*.holder"), key=lambda path: path.stat().st_ino)
+        if records and not self.copies_are_lost:
+            self.seen["damages"] += 1
+            way(records[index % len(records)]) if way else shutil.rmtree(self.ledger)
+
+    @rule(what=st.sampled_from(["specs", "specs and copies", "boot"]))
+    def the_cdi_folder_is_emptied(self, what):
+        if what == "specs and copies":
+            self.settle()  # the ledger and its copies are never lost at the same time while pods run
+            self.copies_are_lost = True
+        for path in self.cdi.rglob("*.yaml" if what == "specs" else "*.*[lr]"):
+            path.unlink()
+        if what == "boot":
+            self.boot_file.write_text(str(self.clock()))
+            self.boards.reboot()
+            for pod in self.world.pods:
+                pod.has_sandbox, pod.devices = False, None
+            self.agents = [self.new_agent(), self.new_agent()]
+
+    @rule()
+    def all_is_quiet(self):
+        """Then every running pod could restart its container."""
+        self.settle()
+        self.copies_are_lost = False
+        for pod in self.pods(lambda pod: pod.devices and pod.is_wanted):
+            assert [access for _, access in pod.devices] == [access for _, access in self.resolve(pod) or ()], pod
+
+    # The verdict
+
+    def resolve(self, pod):
+        nodes = {}
+        for path in self.cdi.glob("*.yaml"):
+            spec = json.loads(path.read_text().partition("\n")[2])
+            nodes |= {f"{spec['kind']}={each['name']}": each["containerEdits"]["env"] for each in spec["devices"]}
+        if all(name in nodes for name in pod.cdi_names):
+            return [(node, self.boards.open(node)) for name in pod.cdi_names for node in nodes[name]]
+        return None
+
+    def start_containers(self):
+        for pod in self.pods(lambda pod: pod.has_sandbox and pod.devices is None):
+            if devices := self.resolve(pod):
+                pod.devices, pod.phase = devices, pod.phase and "Running"
+                self.seen["partitions" if devices[0][1] and devices[0][1].instance else "others"] += 1
+        self.check_containers()
+
+    def check_containers(self):
+        users = {}
+        for pod in self.pods(lambda pod: pod.devices):
+            for node, access in pod.devices:
+                assert access and self.boards.open(node) == access, f"{pod} has lost its device"
+                users.setdefault(access, set()).add(pod.claim or pod.uid)
+        for access, holders in users.items():
+            shares = {each.devices for each in holders if not isinstance(each, str) and "share" in each.devices[0]}
+            assert len(holders) in (1, len(shares)), f"{access} is in the hands of {holders}"
+
+    @invariant()
+    def no_device_is_in_two_hands(self):
+        self.start_containers()
+
+    def teardown(self):
+        if sys.exc_info()[0] is None:
+            self.all_is_quiet()
+            self.check_that_nothing_leaks()
+        shutil.rmtree(self.folder)
+
+    def check_that_nothing_leaks(self):
+        """Kubelet never unprepares here, so the sweep has to find everything."""
+        for pod in self.world.pods:
+            self.world.stop(pod)
+            pod.phase = None
+        self.settle()
+        assert not [*self.folder.rglob("*.holder"), *self.cdi.glob("*.yaml")]
+        assert self.boards.gpus == self.boards.pristine
+        pod = self.world.bind(claim=self.world.new_claim("gpu-0", "gpu-1"))
+        self.agents[1].prepare(pod)
+        assert len(self.resolve(pod)) == 2
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    Node.scratch, Node.clock, Node.seen, Node.current = tmp_path, Clock(), Counter(), None
+
+    def announced(function):
+        def call(*arguments, **options):
+            if Node.current:
+                Node.current.before_durable_step()
+            return function(*arguments, **options)
+
+        return call
+
+    monkeypatch.setattr(os, "fsync", announced(lambda descriptor: None))
+    for name in "replace", "unlink":
+        monkeypatch.setattr(os, name, announced(getattr(os, name)))
+    # There is one thread, so a lock that is taken stays taken.
+    holding = Locks.holding
+    monkeypatch.setattr(Locks, "holding", lambda self, names, seconds: holding(self, names, 0))
+    clock = SimpleNamespace(time=Node.clock, monotonic=Node.clock, sleep=lambda seconds: None)
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("dra_gpu.agent", "dra_gpu.node.locks")) and getattr(module, "time", None) is time:
+            monkeypatch.setattr(module, "time", clock)
+    with structlog.testing.capture_logs():
+        yield Node
+    Node.current = None
+
+
+def test_no_gpu_is_given_out_twice_or_leaked(machine):
+    patient = settings(
+        max_examples=EXAMPLES,
+        stateful_step_count=30,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(seed(SEED)(machine), settings=patient)
+    # A model in which nothing starts would pass too.
+    assert all(
+        machine.seen[what] > EXAMPLES / 10 for what in ("partitions", "others", "kills", "interruptions", "damages")
+    )
