@@ -100,6 +100,15 @@ def changes_to_undo(holding: Holding, others: Sequence[Holding], boot_id: str) -
     return (change for change in reversed(live_changes([holding], boot_id)) if change not in still_needed)
 
 
+def as_seen_by(holding: Holding, gpu: Gpu) -> Gpu:
+    """The GPU without the neighbours' partitions, whose coming and going calls for no repair."""
+    partitions = [grant.portion.partition for grant in holding.grants if grant.portion.gpu_uuid == gpu.uuid]
+    if gpu.mig is None or not gpu.mig.instances:
+        return gpu
+    near = [i for i in gpu.mig.instances if any(p is None or p.placement.overlaps(i.placement) for p in partitions)]
+    return replace(gpu, mig=replace(gpu.mig, instances=tuple(near)))
+
+
 def as_administered(inventory: Inventory, holdings: Iterable[Holding], boot_id: str) -> Inventory:
     """The hardware without our changes, so that granting a partition changes nothing that is published."""
     changes = live_changes(holdings, boot_id)

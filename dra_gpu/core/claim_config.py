@@ -9,7 +9,6 @@ from typing import Any, Literal, get_args
 from dra_gpu.core.attributes import DRIVER
 from dra_gpu.core.errors import InputError
 from dra_gpu.core.gpu import Gpu
-from dra_gpu.core.holdings import Grant
 from dra_gpu.core.portions import Portion
 from dra_gpu.core.quantity import MIB, parse_quantity
 from dra_gpu.core.sharing import Mps, Sharing, TimeSlice
@@ -202,18 +201,6 @@ def share_sharing(portion: Portion, gpu: Gpu, policy: GpuPolicy, driver_version:
     major = driver_version.partition(".")[0]
     new_enough = major.isdecimal() and int(major) >= MULTI_USER_DRIVER and (gpu.compute_capability or VOLTA) >= VOLTA
     return Sharing(mps=replace(mps, multi_user=new_enough))
-
-
-def require_one_daemon_per_request(grants: Sequence[Grant]) -> None:
-    """A container gets all of a request's devices, and a client of MPS sees only those of its one daemon."""
-    daemons: dict[str, str | None] = {}
-    for grant in grants:
-        daemon = grant.sharing.mps.daemon if grant.sharing.mps else None
-        if daemons.setdefault(grant.request, daemon) != daemon:
-            raise InputError(
-                f"request {quoted(grant.request)} got shares of several GPUs, but a container under MPS reaches only "
-                "one. Ask for one share, or add the constraint `matchAttribute: gpu.nvidia.com/parentUUID`."
-            )
 
 
 def equal_part(purpose: str, portion: Portion, gpu: Gpu, parts: int) -> Mps:

@@ -8,10 +8,11 @@ from typing import Any
 from dra_gpu import DRIVER_NAME
 from dra_gpu.core import cdi
 from dra_gpu.core.changes import find_partition
-from dra_gpu.core.claim_config import ConfigTarget, require_one_daemon_per_request, share_sharing, sharing_for
+from dra_gpu.core.claim_config import ConfigTarget, share_sharing, sharing_for
 from dra_gpu.core.devices import Device, catalog
 from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.core.holdings import Grant, Holding, State
+from dra_gpu.core.mps_reach import require_one_daemon_per_request
 from dra_gpu.core.portions import Portion
 from dra_gpu.core.quantity import parse_quantity
 from dra_gpu.core.sharing import Sharing

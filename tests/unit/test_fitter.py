@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from dra_gpu.core.changes import as_seen_by
 from dra_gpu.core.devices import warnings
 from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.core.offer import slice_specs
@@ -67,6 +68,15 @@ def test_a_burst_on_one_gpu_changes_no_slice_and_the_last_to_leave_puts_the_mode
         assert layout(rig.sim, 0) == ([f"1g.10gb@{start}" for start in range(left)] or None)
     assert slices(rig) == idle
     assert_all_put_back(rig)
+
+
+def test_a_holder_sees_a_change_of_its_own_partition_and_not_of_a_neighbours(rig):
+    holding = rig.prepare(LARGE)
+    before = as_seen_by(holding, rig.gpu(0))
+    rig.prepare(SMALL[0])
+    assert as_seen_by(holding, rig.gpu(0)) == before
+    rig.hardware.destroy_partition(rig.uuids[0], holding.portions[0].partition)
+    assert as_seen_by(holding, rig.gpu(0)) != before
 
 
 def test_a_stuck_gpu_delays_no_other(rig):
