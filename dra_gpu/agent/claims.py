@@ -26,6 +26,7 @@ from dra_gpu.core.claims import (
 )
 from dra_gpu.core.errors import DraGpuError, InputError, TemporaryError
 from dra_gpu.core.holdings import Holding
+from dra_gpu.core.mps_reach import out_of_reach
 from dra_gpu.core.pods import Pod
 from dra_gpu.core.records import checked_id
 
@@ -83,7 +84,9 @@ class Claims:
         with _bound(claim), parts.metrics.request("unprepare"):
             holding = parts.ledger.get(checked_id(claim.uid))
             if holding is None:
-                if parts.specs.is_foreign(unknown := Holding(claim.uid, "dra", "releasing", ())):
+                # Until the takeover is done, NVIDIA's spec is the proof that the claim needs cleaning up after.
+                unknown = Holding(claim.uid, "dra", "releasing", ())
+                if parts.ledger.is_complete() and parts.specs.is_foreign(unknown):
                     parts.specs.remove(unknown)
                 return
             log.info("unprepared", freed=parts.broker.release(holding, parts.witness.may_be_running))
@@ -131,6 +134,8 @@ class Claims:
                 if pod.uid in self._refused_pods and parts.settings.retry_pods:
                     parts.pods.ask_for_retry(pod)
                 self._refused_pods.discard(pod.uid)
+                for warning in out_of_reach(pod, parts.ledger.read()):
+                    parts.events.on_pod(pod, "GPUOutOfReach", warning)
             except Conflict as conflict:
                 parts.events.on_pod(pod, "GPUInUse", _waiting_message(conflict, allocation.claim))
                 return False

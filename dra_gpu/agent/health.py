@@ -1,6 +1,7 @@
 """Act on the GPUs' health: tell kubelet, the operator and the pods, let go of GPUs, and evict if asked."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 
 import structlog
 
@@ -17,12 +18,15 @@ from dra_gpu.kubelet.dra import DraPlugin
 log = structlog.get_logger()
 
 EVICTION_RETRY_SECONDS = 10.0
+# A MIG mode is also pending for a moment while we switch it, or take back a switch that was refused.
+WARNING_SECONDS = 5.0
 
 
 class Health:
-    def __init__(self, parts: Parts, plugin: DraPlugin) -> None:
-        self._parts, self._plugin = parts, plugin
-        self._notices = Notices(parts.events)
+    def __init__(self, parts: Parts, plugin: DraPlugin, is_standing_by: Callable[[], bool]) -> None:
+        self._parts, self._plugin, self._is_standing_by = parts, plugin, is_standing_by
+        self._notices, self._warnings = Notices(parts.events), Notices(parts.events)
+        self._warned_since: dict[str, float] = {}
         self._reported_for: Picture | None = None
         self._faulty: set[str] = set()
         self._told: set[tuple[str, Fault]] = set()
@@ -41,8 +45,10 @@ class Health:
         # An operator cordons a node before resetting its GPUs or reloading the driver.
         held = {uuid for holding in view.holdings for uuid in holding.gpu_uuids}
         cordoned = node is not None and node.cordoned
-        idle = (gpu.uuid for gpu in view.inventory.gpus if gpu.uuid not in held)
-        parts.hardware.let_go(frozenset(uuid for uuid in idle if cordoned or view.policy(uuid).exclude))
+        uuids = frozenset(gpu.uuid for gpu in view.inventory.gpus)
+        unneeded = frozenset(uuid for uuid in uuids - held if cordoned or view.policy(uuid).exclude)
+        # Our handles would keep NVIDIA's DRA driver from switching a GPU's MIG mode.
+        parts.hardware.let_go(uuids if self._is_standing_by() else unneeded)
 
     def tell_people(self) -> float | None:
         if (picture := self._parts.observer.look()) is None:
@@ -55,7 +61,14 @@ class Health:
                 report(self._parts.events, "GPURecovered", f"{_name(picture, uuid)} is back in service.", "Normal")
             self._faulty = faulty
         self._explain_refusals(picture)
-        return self._tell_holders(picture)
+        return min(filter(None, (self._warn(picture), self._tell_holders(picture))), default=None)
+
+    def _warn(self, picture: Picture) -> float | None:
+        now = time.monotonic()
+        self._warned_since = {text: self._warned_since.get(text, now) for text in picture.hardware.warnings}
+        lasting = [text for text, since in self._warned_since.items() if now - since >= WARNING_SECONDS]
+        self._warnings.update(dict.fromkeys(lasting, "GPUWarning"))
+        return 1.0 if len(lasting) < len(self._warned_since) else None
 
     def _tell_holders(self, picture: Picture) -> float | None:
         parts = self._parts

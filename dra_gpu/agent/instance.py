@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import time
 from pathlib import Path
 
 from dra_gpu import DRIVER_NAME
@@ -12,6 +13,8 @@ from dra_gpu.kubelet.rpc import is_listening, remove_if_dead
 from dra_gpu.node.locks import Locks
 
 REGISTRATION_SUFFIX = "-reg.sock"
+# A restarting kubelet removes every plugin's socket, and NVIDIA's plugin takes a moment to make its own again.
+PLUGIN_ABSENCE_SECONDS = 5.0
 
 
 class Instance:
@@ -21,6 +24,8 @@ class Instance:
         self._settings, self._locks = settings, locks
         self.tag = "-" + hashlib.sha256(settings.pod_uid.encode()).hexdigest()[:12] if settings.pod_uid else ""
         self._descriptor: int | None = None
+        self._other_plugin: Path | None = None
+        self._other_plugin_seen_at = 0.0
 
     def take_name(self) -> None:
         """The usual socket names if nobody uses them; otherwise names of our own."""
@@ -50,7 +55,17 @@ class Instance:
         return next((path for path, tag in self._other_registrations() if self._is_foreign(path, tag)), None)
 
     def other_device_plugin(self) -> Path | None:
-        return next(filter(is_listening, self._settings.device_plugin_folder.glob("nvidia*.sock")), None)
+        """Its socket, as of the last `look_for_device_plugin`."""
+        return self._other_plugin
+
+    def look_for_device_plugin(self) -> bool:
+        """True: one has just gone for good."""
+        before = self._other_plugin
+        if socket := next(filter(is_listening, sorted(self._settings.device_plugin_folder.glob("nvidia*.sock"))), None):
+            self._other_plugin, self._other_plugin_seen_at = socket, time.monotonic()
+        elif time.monotonic() - self._other_plugin_seen_at > PLUGIN_ABSENCE_SECONDS:
+            self._other_plugin = None
+        return before is not None and self._other_plugin is None
 
     def siblings(self) -> set[str]:
         return {tag for _, tag in self._other_registrations() if self._locks.is_taken(_lock_name(tag))}

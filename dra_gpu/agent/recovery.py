@@ -5,18 +5,19 @@ import structlog
 from dra_gpu.agent.claims import Claims
 from dra_gpu.agent.legacy_pods import LegacyPods
 from dra_gpu.agent.parts import Parts
-from dra_gpu.agent.reports import report_double_holding
+from dra_gpu.agent.reports import report, report_double_holding
+from dra_gpu.agent.takeover import Takeover
 
 log = structlog.get_logger()
 
 
 class Recovery:
-    def __init__(self, parts: Parts, claims: Claims, legacy_pods: LegacyPods) -> None:
-        self._parts, self._claims, self._legacy_pods = parts, claims, legacy_pods
+    def __init__(self, parts: Parts, claims: Claims, legacy_pods: LegacyPods, takeover: Takeover) -> None:
+        self._parts, self._claims, self._legacy_pods, self._takeover = parts, claims, legacy_pods, takeover
         self._was_complete = False
 
     def step(self) -> None:
-        """From the source that proves most to the one that proves least: specs, kubelet, the API server."""
+        """From the source that proves most to the one that proves least: copies, checkpoints, the API server."""
         parts = self._parts
         if parts.ledger.is_complete():
             self._was_complete = True
@@ -33,11 +34,17 @@ class Recovery:
         for found in list(parts.specs.recorded()):
             report_double_holding(parts.events, found, parts.broker.adopt(found))
         self._legacy_pods.adopt_running()
-        self._claims.adopt_running(list(parts.pods.read_afresh().values()))
+        pods = list(parts.pods.read_afresh().values())
+        self._takeover.adopt_claims(pods)
+        self._claims.adopt_running(pods)
         parts.specs.tidy()
         parts.ledger.mark_complete(damage_count)
-        holders = len(parts.ledger.read())
+        holdings = parts.ledger.read()
+        holders, theirs = len(holdings), sum(holding.injection == "foreign" for holding in holdings)
         log.info("the ledger is complete", holders=holders)
-        if holders or damage_count or self._was_complete:
+        if theirs:
+            message = f"Claims and containers that keep the GPUs which an earlier driver gave them: {theirs}."
+            report(parts.events, "TookOver", message, "Normal")
+        if holders > theirs or damage_count or self._was_complete:
             parts.events.on_node("LedgerRebuilt", f"The ledger is complete again; holders: {holders}.", "Normal")
         parts.changes.announce()

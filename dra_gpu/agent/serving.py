@@ -4,6 +4,7 @@ import time
 
 from dra_gpu.agent.instance import Instance
 from dra_gpu.agent.parts import Parts
+from dra_gpu.agent.takeover import Takeover
 from dra_gpu.core.errors import TemporaryError
 from dra_gpu.core.runtimes import parse_version
 from dra_gpu.kubelet.dra import ANSWER_SECONDS, DraPlugin
@@ -15,8 +16,9 @@ LINGER_SECONDS = 1.5
 
 
 class Serving:
-    def __init__(self, parts: Parts, instance: Instance, plugin: DraPlugin) -> None:
-        self._parts, self._instance, self._plugin = parts, instance, plugin
+    def __init__(self, parts: Parts, instance: Instance, plugin: DraPlugin, takeover: Takeover) -> None:
+        self._parts, self._instance, self._plugin, self._takeover = parts, instance, plugin, takeover
+        self._has_looked_back = False
         self._served_at = 0.0
         self._siblings: set[str] = set()
         self.other_driver: str | None = None
@@ -27,6 +29,7 @@ class Serving:
             plugin.stop(0)
             instance.give_up_name()
             self._served_at = 0.0
+        self._note_others_grants()
         self._note_other_driver()
         if self.other_driver:
             plugin.stop(ANSWER_SECONDS)
@@ -58,6 +61,14 @@ class Serving:
             f"kubelet has not registered the driver. Check that it runs, that it watches "
             f"{self._parts.settings.registry_folder} and, before 1.34, that it has the gate DynamicResourceAllocation."
         )
+
+    def _note_others_grants(self) -> None:
+        """This comes before the first grant, and before the node is opened again after NVIDIA's plugin has left."""
+        if self._instance.look_for_device_plugin():
+            self._has_looked_back = False
+        if not self._has_looked_back and self._takeover.others_may_have_granted():
+            self._parts.ledger.distrust()
+        self._has_looked_back = True
 
     def _note_other_driver(self) -> None:
         message = None

@@ -17,7 +17,8 @@ def device_name(holding: Holding, grant: Grant) -> str:
     """Unique to the holder: a name that came back with other content could inject a stale GPU."""
     if holding.api == "legacy":
         return holding.id
-    return "-".join(filter(None, (holding.id, grant.device, grant.share_id)))
+    share_id = None if holding.injection == "foreign" else grant.share_id  # NVIDIA's names leave it out
+    return "-".join(filter(None, (holding.id, grant.device, share_id)))
 
 
 def device_id(holding: Holding, grant: Grant) -> str:

@@ -54,6 +54,17 @@ class Namespace:
         version = self.pod(pod)["metadata"]["resourceVersion"]
         self.api.patch("pods", name_of(pod), {"metadata": {"annotations": {"test/nudge": version}}}, self.name)
 
+    def restart_containers(self, *pods):
+        """Each pod has one container, which has not restarted yet, and the restart policy Always."""
+
+        def restarted(pod):
+            (status,) = self.pod(pod)["status"]["containerStatuses"]
+            return "running" in status["state"] and status["restartCount"]
+
+        for pod in pods:
+            self.exec(pod, "kill", "1", check=False)
+        wait_for(lambda: all(map(restarted, pods)), "the containers to restart", every=0.3)
+
     def wait_running(self, pod):
         def running():
             current = self.pod(pod)

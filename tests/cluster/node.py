@@ -42,6 +42,12 @@ class Node:
         events = self.api.items("events", "default", fieldSelector="involvedObject.kind=Node")
         return [f"{event.get('reason')}: {event.get('message')}" for event in events]
 
+    def wait_event(self, *texts):
+        def seen():
+            return next((event for event in self.events() if all(text in event for text in texts)), None)
+
+        return wait_for(seen, f"an event about the node with {texts}", every=0.3)
+
     def cdi_specs(self):
         return sorted(path for path in self.cdi_folder.glob("*") if path.suffix in (".json", ".yaml"))
 
