@@ -10,9 +10,10 @@ from dra_gpu.agent.parts import Parts
 from dra_gpu.core.allocatable import allocatable_edits, healthy_ids_of, leftover_resources, shown_count
 from dra_gpu.core.errors import DraGpuError, TemporaryError
 from dra_gpu.core.legacy import LegacyResource
+from dra_gpu.core.legacy_plan import GPU_RESOURCE
 from dra_gpu.core.pods import Node
 from dra_gpu.core.race import BINDING_SECONDS, awaiting_admission
-from dra_gpu.kubelet.pod_resources import healthy_ids
+from dra_gpu.kubelet.pod_resources import healthy_ids, ids_in_use
 
 log = structlog.get_logger()
 
@@ -101,10 +102,16 @@ class NodeCounts:
 
     def _remove_leftovers(self, node: Node) -> float | None:
         """On 1.34 the scheduler does not hand a name to DRA while the Node has it, even at 0."""
-        if not (leftovers := leftover_resources(node)):
+        parts = self._parts
+        leftovers, checkpoint = leftover_resources(node), parts.checkpoint.read()
+        if not leftovers and all(assignment.resource != GPU_RESOURCE for assignment in checkpoint.assignments):
             return None
-        # Kubelet would put a key back for as long as it remembers the plugin, which is five minutes.
-        if forgotten := dict.fromkeys(leftovers - self._parts.checkpoint.read().resources):
+        # Kubelet refuses pods that get the name from DRA for as long as it remembers a pod that got it from a plugin.
+        # Asking makes it forget those that have ended, which it reads back from its checkpoint at every start.
+        in_use = {resource for *_, resource in ids_in_use(parts.settings.pod_resources_socket)}
+        in_use |= {grant.request for held in parts.ledger.read() if held.api == "legacy" for grant in held.grants}
+        # It would also put a key back for as long as it remembers the plugin, which is five minutes.
+        if forgotten := dict.fromkeys(leftovers - in_use - checkpoint.resources):
             self._patch(forgotten, forgotten)
             log.info("removed extended resources from the Node", resources=list(forgotten))
         return LEFTOVER_PAUSE
