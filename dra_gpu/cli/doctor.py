@@ -1,5 +1,6 @@
 """`dra-gpu doctor`: what is wrong with this node, and how to fix it."""
 
+import copy
 import dataclasses
 import socket
 import sys
@@ -33,7 +34,14 @@ SHARED = (
 )
 
 
-@click.command("doctor", params=[option for option in run.command.params if option.name in SHARED])
+def _lenient(option: click.Parameter) -> click.Parameter:
+    """A path that is closed to this user skips some checks, and is no bad usage."""
+    option = copy.copy(option)
+    option.type = run.AbsolutePath(readable=False)
+    return option
+
+
+@click.command("doctor", params=[_lenient(option) for option in run.command.params if option.name in SHARED])
 @machine_options
 @click.option(
     "--node-name",

@@ -5,8 +5,9 @@ from collections import Counter
 
 from dra_gpu.core.gpu import Fault
 from dra_gpu.doctor.findings import Outcomes, failed, no_access, ok, skipped, warning
-from dra_gpu.doctor.subject import Subject
+from dra_gpu.doctor.subject import Subject, require_access
 from dra_gpu.node.gpus import host
+from dra_gpu.node.gpus.picture import UNIDENTIFIED
 from dra_gpu.node.gpus.store import Store
 from dra_gpu.node.gpus.survey import NONE_ON_THE_BUS
 from dra_gpu.node.injection.hooks import choose_hook
@@ -98,7 +99,8 @@ def gpus(subject: Subject) -> Outcomes:
         number = subject.numbers.get(fault.gpu_uuid)
         name = fault.gpu_uuid if number is None else f"gpu-{number} ({fault.gpu_uuid})"
         yield failed(f"{'a partition of ' if fault.placement else ''}{name} is out of service. {fault.message}")
-    yield from map(warning, state.warnings)
+    yield from (failed(text) if UNIDENTIFIED in text else warning(text) for text in state.warnings)
+    require_access(subject.settings.state_folder)  # or the recorded faults went unseen
 
 
 def _recorded_faults(subject: Subject) -> list[Fault]:

@@ -134,6 +134,7 @@ def other_plugins(subject: Subject) -> Outcomes:
         yield absent
         return
     instance = _instance(subject)
+    instance.look_for_device_plugin()
     others = {
         "another DRA driver for gpu.nvidia.com": instance.other_dra_driver(),
         "NVIDIA's device plugin": instance.other_device_plugin(),

@@ -1,11 +1,13 @@
 """Read-only checks for a machine with a real GPU. NVIDIA_DRIVER_ROOT names the driver root if it is not /."""
 
 import csv
+import json
 import os
 import re
 import shutil
 import stat
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -112,3 +114,16 @@ def test_a_sound_gpu_is_watched_and_read(machine, inventory, tmp_path):
             assert hardware.busy(Portion(uuid))
     finally:
         hardware.stop()
+
+
+def test_the_doctor_passes_the_driver_and_changes_nothing(inventory, tmp_path):
+    # Kubelet, the runtime and the cluster are all looked for in an empty folder.
+    variables = "CDI_ROOT KUBECONFIG RUNTIME_SOCKET POD_RESOURCES_SOCKET DEVICE_PLUGIN_DIRECTORY"
+    variables += " KUBELET_PLUGINS_DIRECTORY_PATH KUBELET_REGISTRAR_DIRECTORY_PATH"
+    environment = {name: str(tmp_path / name) for name in variables.split()}
+    command = [sys.executable, "-m", "dra_gpu", "doctor", "--driver-root", ROOT, "-o", "json"]
+    before = sorted(Path("/dev").glob("nvidia*"))
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    statuses = {finding["check"]: finding["status"] for finding in json.loads(result.stdout)["findings"]}
+    assert [statuses[check] for check in ("kernel-driver", "libraries", "gpus")] == ["ok"] * 3, result.stdout
+    assert (sorted(Path("/dev").glob("nvidia*")), list(tmp_path.iterdir())) == (before, [])

@@ -11,6 +11,8 @@ from dra_gpu.node.gpus.child import CHECK_THE_DRIVER
 from dra_gpu.node.gpus.survey import Survey
 from dra_gpu.node.nvml.protocol import Failure, Report, Target, XidEvent
 
+UNIDENTIFIED = "cannot be identified and is not offered"
+
 
 @dataclass(frozen=True)
 class HardwareState:
@@ -154,7 +156,7 @@ class Picture:
     def _warnings(self, gpus: tuple[Gpu, ...]) -> tuple[str, ...]:
         assert self.survey is not None
         warnings = [
-            f"The GPU at index {index} cannot be identified and is not offered. {failure.message}. {CHECK_THE_DRIVER}"
+            f"The GPU at index {index} {UNIDENTIFIED}. {failure.message}. {CHECK_THE_DRIVER}"
             for index, failure in (self.survey.nameless if self.incomplete else ())
         ]
         for gpu in gpus:

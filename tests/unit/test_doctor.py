@@ -1,0 +1,315 @@
+"""`dra-gpu doctor` on a made-up node. Every path and socket that it is given lies in the test's own folder."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from dra_gpu.agent.instance import Instance
+from dra_gpu.agent.probes import Probes
+from dra_gpu.agent.settings import Settings
+from dra_gpu.cli.doctor import command
+from dra_gpu.core.holdings import Grant, Holding
+from dra_gpu.core.portions import Portion
+from dra_gpu.doctor import CHECKS
+from dra_gpu.kubelet.api import cri_pb2 as cri
+from dra_gpu.kubelet.api import pod_resources_pb2 as resources
+from dra_gpu.kubelet.rpc import Server
+from dra_gpu.node.ledger import Ledger
+from dra_gpu.node.locks import Locks
+from dra_gpu.node.specs import Specs
+from dra_gpu.sim import control
+from tests.simulated_hardware import Rig
+from tests.trees import snapshot
+from tests.waiting import wait_for
+
+
+class Node:
+    def __init__(self, folder):
+        self.folder, self.host, self.servers = folder, folder / "host", []
+        self.rig = Rig(folder).create("l4:2")
+        self.sim, kubelet = self.rig.sim, folder / "kubelet"
+        self.settings = Settings(
+            "node-1",
+            cdi_root=folder / "cdi",
+            plugins_folder=kubelet / "plugins",
+            registry_folder=kubelet / "registry",
+            device_plugin_folder=kubelet / "legacy",
+            pod_resources_socket=kubelet / "resources.sock",
+        )
+        self.rig.state_dir = self.state = self.settings.state_folder
+        self.host.mkdir()
+
+    def listen(self, path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.servers.append(server := socket.socket(socket.AF_UNIX))
+        server.bind(str(path))
+        server.listen(64)
+        return server
+
+    def serve(self, path, api, **answers):
+        (service,) = api.DESCRIPTOR.services_by_name.values()
+        handlers = {method.name: lambda *_, name=method.name: answers[name]() for method in service.methods}
+        self.servers.append(Server(path, [(service, handlers)], 2))
+
+    def start_kubelet(self):
+        self.settings.registry_folder.mkdir(parents=True)
+        self.settings.plugins_folder.mkdir(exist_ok=True)
+        self.listen(self.settings.device_plugin_folder / "kubelet.sock")
+        answer = resources.AllocatableResourcesResponse
+        self.serve(self.settings.pod_resources_socket, resources, GetAllocatableResources=answer)
+
+    def start_containerd(self):
+        """Returns its settings, to be changed at will."""
+        nvidia = {"options": {"BinaryName": "/usr/bin/nvidia-container-runtime"}}
+        runtimes = {"defaultRuntimeName": "runc", "runtimes": {"runc": {"options": None}, "nvidia": nvidia}}
+        settings = {"enableCDI": True, "cdiSpecDirs": [str(self.settings.cdi_root)], "containerd": runtimes}
+        self.serve(
+            self.host / "run/containerd/containerd.sock",
+            cri,
+            ListPodSandbox=cri.ListPodSandboxResponse,
+            Version=lambda: cri.VersionResponse(runtime_name="containerd", runtime_version="1.7.24"),
+            Status=lambda: cri.StatusResponse(info={"config": json.dumps(settings)}),
+        )
+        return settings
+
+    def write_ledger(self, *holdings):
+        ledger = Ledger(self.state / "ledger")
+        for holding in holdings:
+            ledger.put(holding)
+            Specs(self.settings.cdi_root).keep_copy(holding)
+        ledger.mark_complete(0)
+
+    def run(self, *flags):
+        settings = self.settings
+        variables = {
+            "DRA_GPU_SIMULATE": self.sim,
+            "HOST_ROOT": self.host,
+            "NODE_NAME": settings.node_name,
+            "KUBECONFIG": self.folder / "no-kubeconfig",
+            "CDI_ROOT": settings.cdi_root,
+            "KUBELET_PLUGINS_DIRECTORY_PATH": settings.plugins_folder,
+            "KUBELET_REGISTRAR_DIRECTORY_PATH": settings.registry_folder,
+            "DEVICE_PLUGIN_DIRECTORY": settings.device_plugin_folder,
+            "POD_RESOURCES_SOCKET": settings.pod_resources_socket,
+        }
+        unset = dict.fromkeys(("KUBERNETES_SERVICE_HOST", "HTTP_ENDPOINT", "RUNTIME_SOCKET", "CONFIG_FILE"))
+        environment = unset | {name: str(value) for name, value in variables.items()} | {"FORCE_COLOR": None}
+        return CliRunner().invoke(command, list(map(str, flags)), env=environment, catch_exceptions=False)
+
+    def examine(self, *flags):
+        """By check, lines of "status: message". Whatever it finds, it must change nothing."""
+        before = snapshot(self.folder, but=self.sim / "simulator")
+        result = self.run("-o", "json", *flags)
+        assert snapshot(self.folder, but=self.sim / "simulator") == before
+        report, found = json.loads(result.stdout), {}
+        for finding in report["findings"]:
+            found[finding["check"]] = found.get(finding["check"], "") + f"{finding['status']}: {finding['message']}\n"
+        assert list(found) == list(CHECKS)
+        assert result.exit_code == (report["counts"]["failed"] > 0)
+        return found
+
+
+@pytest.fixture
+def node():
+    with tempfile.TemporaryDirectory() as folder:  # short enough for sockets
+        node = Node(Path(folder))
+        yield node
+        node.rig.stop()
+        for server in node.servers:
+            server.stop() if isinstance(server, Server) else server.close()
+
+
+@pytest.fixture
+def without_nvml(node):
+    """For checks of the upper layers, which then need no child process."""
+    control.unload_driver(node.sim)
+
+
+def having(status, found):
+    return [check for check, lines in found.items() if re.search(f"^{status}:", lines, re.M)]
+
+
+def holding(name, state="active"):
+    return Holding(name, "dra", state, (Grant("gpu-0", Portion("GPU-0")),), "ns", name)
+
+
+def test_without_kubelet_or_a_cluster_it_says_what_it_could_not_check(node):
+    found = node.examine()
+    assert having("ok", found) == [*list(CHECKS)[:6], "config"]
+    assert having("skipped", found) == [check for check in list(CHECKS)[6:] if check != "config"]
+    assert found["gpus"] == "ok: no fault on 2 NVIDIA L4.\n"
+
+
+def test_a_working_node_passes(node):
+    node.start_kubelet(), node.start_containerd(), node.write_ledger(holding("a"))
+    ours = Instance(node.settings, Locks(node.state / "locks"))
+    ours.take_name()
+    node.listen(ours.registration_socket)
+    found = node.examine()
+    ours.give_up_name()
+    assert set(CHECKS) - set(having("ok", found)) == {"cluster", "feature-gates"}
+    assert "1 holder" in found["ledger"]
+
+
+@pytest.mark.parametrize(
+    ("harm", "check", "fix"),
+    [
+        (control.unload_driver, "kernel-driver", "modprobe nvidia"),
+        (lambda sim: shutil.rmtree(sim / "usr/lib"), "libraries", "libnvidia-ml.so.1"),
+        (lambda sim: (sim / "dev/nvidiactl").unlink(), "device-nodes", "Run nvidia-smi once"),
+        (lambda sim: control.fail(sim, "LIB_RM_VERSION_MISMATCH", call="nvmlInit"), "gpus", "reloading its modules"),
+        (lambda sim: control.set_recovery_action(sim, 1, 1), "gpus", "gpu-1 (GPU-"),
+        (lambda sim: control.lose(sim, 1), "gpus", "cannot be identified"),
+    ],
+)
+def test_a_broken_layer_is_the_only_failure(node, harm, check, fix):
+    harm(node.sim)
+    found = node.examine()
+    assert having("failed", found) == [check]
+    assert fix in found[check]
+    assert found["gpus"].startswith("skipped") == (check != "gpus")
+
+
+def test_it_loads_no_module_and_lets_nvml_create_no_node(node):
+    modprobe, devices = node.sim / "usr/bin/nvidia-modprobe", node.sim / "proc/devices"
+    modprobe.write_text(f"#!/bin/sh\ntouch {node.folder}/modprobe-ran\n")
+    modprobe.chmod(0o755)
+    devices.write_text(devices.read_text().replace("nvidia-uvm", "other"))
+    (node.sim / "dev/nvidia1").unlink()
+    found = node.examine()
+    assert "nvidia-modprobe -u -c=0" in found["device-nodes"]
+    assert found["gpus"].startswith("skipped")
+
+
+def test_an_xid_that_only_the_daemon_heard_is_reported(node):
+    node.rig.start()
+    node.rig.until_watched(0)
+    control.xid(node.sim, 0, 110)
+    wait_for(node.rig.faults)
+    node.rig.stop()
+    assert re.search(r"failed: gpu-0 .* XID 110", node.examine()["gpus"])
+
+
+def test_systemd_needs_links_in_dev_char(node):
+    shutil.rmtree(node.sim / "usr/lib")
+    (node.host / "run/systemd/system").mkdir(parents=True)
+    (node.host / "dev/char").mkdir(parents=True)
+    (node.host / "dev/char/195:0").symlink_to("../nvidia0")
+    missing = re.fullmatch(r"warning: /dev/char has no link for (195:1, .*?), so .*\n", node.examine()["device-links"])
+    for number in missing[1].split(", "):
+        (node.host / "dev/char" / number).symlink_to("../somewhere")
+    assert node.examine()["device-links"].startswith("ok")
+
+
+def test_the_runtimes_settings(node, without_nvml):
+    settings = node.start_containerd()
+    settings["containerd"]["defaultRuntimeName"], settings["enableCDI"] = "nvidia", False
+    found = node.examine()
+    assert re.match("failed: .*enable_cdi = true", found["runtime"])
+    assert re.match("warning: .*a pod that asks for no GPU gets all", found["default-runtime"])
+
+    settings |= {"enableCDI": True, "cdiSpecDirs": ["/etc/cdi"]}
+    toolkit = node.host / "etc/nvidia-container-runtime/config.toml"
+    toolkit.parent.mkdir(parents=True)
+    toolkit.write_text("accept-nvidia-visible-devices-envvar-when-unprivileged = false\n")
+    found = node.examine()
+    assert re.match("failed: .*from /etc/cdi.*--cdi-root", found["runtime"])
+    assert found["default-runtime"].startswith("ok")
+
+
+def test_a_stopped_kubelet_and_live_competitors_fail_but_dead_ones_do_not(node, without_nvml):
+    sockets = node.settings.registry_folder / "gpu.nvidia.com-reg.sock", node.folder / "kubelet/legacy/nvidia-gpu.sock"
+    servers = list(map(node.listen, sockets))
+    found = node.examine()
+    assert all(f"listens on {path}" in found["other-plugins"] for path in sockets)
+    for flag in "--kubelet-plugins-directory-path", "--device-plugin-directory", "--pod-resources-socket":
+        assert re.search(f"^failed: .*{flag}", found["kubelet"], re.M)
+    assert found["daemon"].startswith("warning: dra-gpu does not run")
+    for server in servers:
+        server.close()
+    assert node.examine()["other-plugins"].startswith("ok")
+
+
+def test_what_the_user_may_not_open_neither_passes_nor_fails(node, without_nvml, monkeypatch):
+    node.start_kubelet(), node.start_containerd(), node.write_ledger()
+    # Root may open anything, so the kernel's answer is given for it.
+    monkeypatch.setattr(os, "access", lambda path, mode: not re.search("kubelet|containerd", str(path)))
+    found = node.examine()
+    for check in "runtime", "default-runtime", "kubelet", "other-plugins", "ledger", "daemon":
+        assert re.fullmatch("skipped: this user may not use .* Run as root.*\n", found[check])
+
+
+def test_a_damaged_ledger_is_reported_and_left_as_it_is(node, without_nvml):
+    node.write_ledger(holding("torn"), holding("lost"), holding("slow", "releasing"), holding("quick", "releasing"))
+    folder = node.state / "ledger"
+    (folder / "torn.holder").write_bytes(b"1 abc")
+    (folder / "lost.holder").unlink()
+    os.utime(folder / "slow.holder", (time.time() - 600,) * 2)
+    os.utime(folder / "quick.holder", (time.time() + 600,) * 2)
+    torn, lost, slow = node.examine()["ledger"].splitlines()
+    assert re.match("failed: .*torn.holder is damaged", torn)
+    assert lost.startswith("failed: the records of lost are missing")
+    assert slow.startswith("warning: ns/slow has been giving up gpu-0")
+    shutil.rmtree(node.settings.cdi_root)
+    for path in folder.iterdir():
+        path.unlink()
+    assert re.match("failed: .*may not list every holder", node.examine()["ledger"])
+
+
+@pytest.mark.parametrize(
+    ("text", "finding"),
+    [
+        ("gpus: [{shraes: 4}]", "failed: .*Did you mean shares"),
+        ("gpus: [{select: 'device.nothing(', exclude: true}]", "failed: .*select"),
+        ("gpus: [{select: 'false', exclude: true}]", "warning: .*match"),
+        ("hooks: none", "ok: .*is valid"),
+    ],
+)
+def test_the_config_is_tried_on_the_gpus(node, text, finding):
+    (node.folder / "config.yaml").write_text(text)
+    found = node.examine("--config", node.folder / "config.yaml")
+    assert re.match(finding, found["config"], re.S)
+    assert found["gpus"].startswith("ok")
+
+
+def test_only_a_cluster_that_was_named_can_fail(node, without_nvml):
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        server = f"https://127.0.0.1:{reserved.getsockname()[1]}"
+        reserved.shutdown(socket.SHUT_RDWR)  # the port stays ours, and refuses connections
+        context = {"name": "c", "context": {"cluster": "c"}}
+        kubeconfig = {"current-context": "c", "contexts": [context], "users": []}
+        kubeconfig["clusters"] = [{"name": "c", "cluster": {"server": server}}]
+        (node.folder / "no-kubeconfig").write_text(json.dumps(kubeconfig))
+        assert node.examine()["cluster"].startswith("skipped: cannot reach")
+        found = node.examine("--kubeconfig", node.folder / "no-kubeconfig")
+    assert found["cluster"].startswith("failed: cannot reach")
+    assert found["feature-gates"].startswith("skipped")
+
+
+def test_the_daemons_own_complaints_are_printed_as_plain_text(node, without_nvml):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+    probes = Probes()
+    probes.readiness = lambda: ["[red]kubelet\x1b[2J refused."]
+    probes.listen(address, "/metrics")
+    result = node.run("--http-endpoint", f"127.0.0.1:{address[1]}")
+    assert re.search(r"^failed +daemon +dra-gpu is not ready: \[red\]kubelet\\x1b\[2J refused\.$", result.stdout, re.M)
+    assert "\x1b" not in result.stdout
+    assert re.fullmatch(r"\d+ ok, 0 warning, 2 failed, \d+ skipped", result.stdout.splitlines()[-1])
+
+
+def test_bad_usage_has_its_own_exit_status(node):
+    assert node.run("--node-name", "../pods").exit_code == 2
+
+
+def test_the_page_lists_exactly_the_checks():
+    page = (Path(__file__).parents[2] / "docs/doctor.md").read_text()
+    assert re.findall(r"^\| `([\w-]+)` \|", page.partition("## Checks")[2], re.M) == list(CHECKS)
