@@ -128,12 +128,16 @@ spec:
               value: /etc/dra-gpu
             - name: DEVICE_PLUGIN_DIRECTORY
               value: /var/lib/kubelet/device-plugins
+            - name: DRIVER_ROOT_CTR_PATH
+              value: /host-root
             - name: EVICT_FROM_FAILED_GPUS
               value: "false"
             - name: FALLBACK_STRATEGIES
               value: named,single
             - name: GPU_METRICS
               value: "true"
+            - name: HOST_ROOT
+              value: /host-root
             - name: HTTP_ENDPOINT
               value: :8080
             - name: KUBELET_PLUGINS_DIRECTORY_PATH
@@ -144,6 +148,8 @@ spec:
               value: "4"
             - name: METRICS_PATH
               value: /metrics
+            - name: NVIDIA_DRIVER_ROOT
+              value: /
             - name: POD_RESOURCES_SOCKET
               value: /var/lib/kubelet/pod-resources/kubelet.sock
             - name: RETRY_PODS

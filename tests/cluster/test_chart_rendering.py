@@ -231,3 +231,11 @@ def test_platforms_get_what_they_need_and_others_do_not():
 def test_nvidias_classes_can_be_left_out():
     classes = [name for kind, name in render("nvidiaDeviceClasses: skip") if kind == "DeviceClass"]
     assert classes == ["shared.gpu.nvidia.com"]
+
+
+def test_the_chart_offers_the_alerts_and_the_dashboard_unchanged():
+    objects = render("metrics: {prometheusRule: {enabled: true}, dashboard: {enabled: true}}")
+    rules, dashboard = objects["PrometheusRule", "dra-gpu"], objects["ConfigMap", "dra-gpu-dashboard"]
+    assert rules["spec"] == yaml.safe_load((CHART / "monitoring/alerts.yaml").read_text())
+    assert dashboard["data"] == {"dra-gpu.json": (CHART / "monitoring/dashboard.json").read_text()}
+    assert dashboard["metadata"]["labels"]["grafana_dashboard"] == "1"

@@ -43,6 +43,12 @@ metrics:
     enabled: false
     interval: 30s
     labels: {}
+  prometheusRule:
+    enabled: false
+    labels: {}
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
 logVerbosity: 4
 probes:
   readinessSeconds: 5

@@ -112,8 +112,9 @@ class Board:
         return profile
 
     def readings(self) -> Readings:
-        readings = sensors.read_readings(self.new_handle())
-        if not self.mig_enabled():
+        handle = self.new_handle()
+        readings, mode = sensors.read_readings(handle), mig.read_mode(handle)
+        if not mode or not mode[0]:
             return readings
         # An administrator may be changing the layout, which must not cost the board's own readings.
         with self.lock, contextlib.suppress(CallError):

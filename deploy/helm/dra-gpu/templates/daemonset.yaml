@@ -24,6 +24,14 @@
   "EVICT_FROM_FAILED_GPUS" (toString $v.evictFromFailedGpus)
   "LOG_VERBOSITY" (toString $v.logVerbosity)
 ) }}
+{{- /* The arguments once more, so that `doctor` and `inspect` need none inside the pod. */}}
+{{- $_ := set $env "HOST_ROOT" "/host-root" }}
+{{- if $v.simulation.gpus }}
+{{- $_ := set $env "DRA_GPU_SIMULATE" (clean $v.simulation.path) }}
+{{- else }}
+{{- $_ := set $env "DRIVER_ROOT_CTR_PATH" (printf "/host-root%s" $v.nvidiaDriverRoot | clean) }}
+{{- $_ := set $env "NVIDIA_DRIVER_ROOT" $v.nvidiaDriverRoot }}
+{{- end }}
 {{- $variables := dict }}
 {{- range $name, $value := $env }}{{ $_ := set $variables $name (dict "name" $name "value" $value) }}{{ end }}
 {{- range $v.env }}{{ $_ := set $variables .name . }}{{ end }}

@@ -1,0 +1,22 @@
+{{- $v := include "dra-gpu.values" . | fromYaml }}
+{{- if $v.metrics.prometheusRule.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ include "dra-gpu.fullname" . | quote }}
+  namespace: {{ include "dra-gpu.namespace" . | quote }}
+  labels: {{- merge (default dict $v.metrics.prometheusRule.labels) (include "dra-gpu.labels" . | fromYaml) | toYaml | nindent 4 }}
+spec: {{- .Files.Get "monitoring/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if $v.metrics.dashboard.enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ printf "%s-dashboard" (include "dra-gpu.fullname" .) | quote }}
+  namespace: {{ include "dra-gpu.namespace" . | quote }}
+  labels: {{- merge (default dict $v.metrics.dashboard.labels) (include "dra-gpu.labels" . | fromYaml) | toYaml | nindent 4 }}
+data:
+  dra-gpu.json: {{ .Files.Get "monitoring/dashboard.json" | quote }}
+{{- end }}

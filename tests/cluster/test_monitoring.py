@@ -1,0 +1,128 @@
+"""The dashboard, the alert rules and the doctor, on the driver as the chart runs it."""
+
+import contextlib
+import json
+import re
+import sys
+from urllib.parse import urlencode
+
+import yaml
+
+from dra_gpu.sim import control
+from dra_gpu.sim.cluster.debian import debian_packages
+from tests.cluster.manifests import MIG, SHARE, claim_pod, legacy_pod, request
+from tests.scrapes import MONITORING
+from tests.trees import snapshot
+from tests.waiting import wait_for
+
+pytest_plugins = ["tests.cluster.chart"]
+
+PORT = 19090
+RULES = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"][0]["rules"]
+DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
+
+
+class Prometheus:
+    """It scrapes as the chart's PodMonitor would have it, only faster."""
+
+    def __init__(self, cluster, pod, folder):
+        own_labels = {"namespace": "dra-gpu", "pod": pod["metadata"]["name"], "container": "driver"}
+        targets = [{"targets": [f"{pod['status']['podIP']}:8080"], "labels": own_labels}]
+        config = {
+            "global": {"scrape_interval": "2s", "evaluation_interval": "1s"},
+            "rule_files": [str(MONITORING / "alerts.yaml")],
+            "scrape_configs": [{"job_name": "dra-gpu", "honor_labels": True, "static_configs": targets}],
+        }
+        (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
+        self.cluster = cluster
+        self.process = cluster.process(
+            "prometheus",
+            debian_packages("prometheus") / "usr/bin/prometheus",
+            f"--config.file={folder}/prometheus.yaml",
+            f"--storage.tsdb.path={folder}/tsdb",
+            f"--web.listen-address=127.0.0.1:{PORT}",
+        )
+
+    def query(self, expression):
+        assert self.process.running, self.process.log_tail()
+        with contextlib.suppress(ConnectionError):
+            status, body = self.cluster.http_get(PORT, f"/api/v1/query?{urlencode({'query': expression})}", "127.0.0.1")
+            assert status in (200, 503), f"{expression}: {body}"
+            return [each["metric"] for each in json.loads(body)["data"]["result"]] if status == 200 else []
+        return []
+
+    def wait(self, expression):
+        return wait_for(lambda: self.query(expression), expression, every=0.3)
+
+    def alerts(self):
+        return {(each["alertname"], each.get("device"), each["alertstate"]) for each in self.query("ALERTS")}
+
+
+def dashboard_queries():
+    for panel in DASHBOARD["panels"]:
+        for target in panel["targets"]:
+            yield re.sub(r"\$(node|namespace)\b", ".*", target["expr"]).replace("$__rate_interval", "1m")
+    for variable in DASHBOARD["templating"]["list"][1:]:
+        metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
+        yield f'{metric}{{{label}!=""}}'
+
+
+def findings(result):
+    found = json.loads(result.stdout)["findings"]
+    return {status: [each["check"] for each in found if each["status"] == status] for status in ("failed", "skipped")}
+
+
+def test_prometheus_and_the_doctor_see_holders_and_faults(cluster, node, namespace, make_gpus, install_chart, tmp_path):
+    gpus = make_gpus("h100:1,l4:4")
+    control.mig(gpus, 0, ["3g.40gb"])
+    uuids = [gpu["uuid"] for gpu in control.show(gpus)["gpus"]]
+    uuid = "device.attributes['gpu.nvidia.com'].uuid"
+    rules = [
+        {"select": f"{uuid} == '{uuids[1]}'", "apis": ["legacy"]},
+        {"select": f"{uuid} == '{uuids[2]}'", "apis": ["dra"], "shares": 2},
+        {"apis": ["dra"]},
+    ]
+    chart = install_chart(gpus, {"gpus": rules})
+    prometheus = Prometheus(cluster, chart.pod(), tmp_path)
+    prometheus.process.start()
+    try:
+        namespace.create(
+            claim_pod("partition", request(device_class=MIG)),
+            legacy_pod("older"),
+            claim_pod("share", request(device_class=SHARE)),
+            claim_pod("whole", request(where=f"{uuid} == '{uuids[3]}'")),
+        )
+        control.set_readings(gpus, 3, utilization=90)
+        for pod in "partition", "older", "share", "whole":
+            namespace.wait_running(pod)
+        prometheus.wait(f'count(DCGM_FI_DEV_FB_USED{{namespace="{namespace.name}", container="main"}}) == 4')
+        holders = {each["UUID"]: each.get("pod") for each in prometheus.query("DCGM_FI_DEV_FB_USED")}
+        assert holders == dict(zip(uuids, ["partition", "older", "share", "whole", None], strict=True))
+        idle = {("GPUHeldIdle", f"gpu-{number}", "pending") for number in (0, 1, 2)}
+        wait_for(lambda: prometheus.alerts() == idle, "only the idle holders' alerts", every=0.3)
+
+        # On the node, with an administrator's rights, so that nothing but its own restraint keeps it from writing.
+        def everything():
+            files = [snapshot(folder) for folder in (node.state_folder / "locks", node.state_folder / "ledger")]
+            return files, snapshot(node.cdi_folder), node.slices()
+
+        before, flags = everything(), ("--simulate", gpus, "--node-name", node.name, "-o", "json")
+        on_host = cluster.run(sys.executable, "-m", "dra_gpu", "doctor", *flags)
+        assert findings(on_host) == {"failed": [], "skipped": []}
+        assert everything() == before
+
+        control.xid(gpus, 4, 79)
+        control.add_ecc_errors(gpus, 3, uncorrected=1)
+        control.set_readings(gpus, 2, temperature=95)
+        expected = {("GPUFailed", "gpu-4", "firing"), ("GPUClosed", "gpu-3", "pending"), ("GPUHot", None, "pending")}
+        in_pod = wait_for(lambda: (r := chart.exec("dra-gpu", "doctor", "-o", "json", check=False)).returncode and r)
+        assert (in_pod.returncode, set(findings(in_pod)["failed"]), findings(in_pod)["skipped"]) == (1, {"gpus"}, [])
+        wait_for(lambda: prometheus.alerts() >= expected, f"the alerts {expected}", every=0.3)
+
+        # Without its threshold, a rule must have data to judge.
+        for query in *dashboard_queries(), *(re.sub(r" (>|==) \d+$", "", rule["expr"]) for rule in RULES):
+            prometheus.wait(query)
+        with chart.frozen():
+            assert prometheus.wait('ALERTS{alertname="GPUDriverDown"}')[0]["node"] == node.name
+    finally:
+        prometheus.process.kill()
