@@ -1,6 +1,8 @@
 """Prints text that came from a cluster or a file: as text only, and in colour only on a terminal."""
 
+import io
 import json
+import sys
 from collections.abc import Iterable, Sequence
 
 import click
@@ -46,6 +48,8 @@ def segments(lines: Iterable[Line]) -> Segments:
 
 
 def show(lines: Iterable[Line]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # under an ASCII locale
     Console().print(segments(lines), soft_wrap=True)
 
 

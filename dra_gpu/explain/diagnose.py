@@ -10,7 +10,7 @@ from dra_gpu.explain.findings import Cause, Explanation, Kind, some
 from dra_gpu.explain.limits import Limits
 from dra_gpu.explain.manifests import CLAIM_KINDS
 from dra_gpu.explain.placement import Placement
-from dra_gpu.explain.search import TooHard
+from dra_gpu.explain.search import Aborted, TooHard
 from dra_gpu.explain.selector_causes import failing_selector
 from dra_gpu.explain.snapshot import Json, Snapshot, key_of
 from dra_gpu.explain.stock import Stock
@@ -60,7 +60,9 @@ def _with_subjects(snapshot: Snapshot, subjects: Sequence[Json], namespace: str)
 
 def _explain(stock: Stock, limits: Limits, workload: Workload) -> Explanation:
     said = pod_causes.scheduler_message(workload.pod)
-    notes = (f"The scheduler says: {said}",) if said else ()
+    notes: tuple[str, ...] = (f"The scheduler says: {said}",) if said else ()
+    if stock.snapshot.ignores_distinct and any(rule.distinct for c in workload.claims for rule in c.constraints):
+        notes += ("The scheduler of Kubernetes 1.34 does not enforce distinctAttribute, so values may repeat.",)
     if pod_causes.is_bound(workload):
         cause = pod_causes.bound_pod(stock, workload)
         return Explanation(*workload.key, cause != pod_causes.BYPASS, cause)
@@ -72,6 +74,9 @@ def _explain(stock: Stock, limits: Limits, workload: Workload) -> Explanation:
         fits, cause = _judge(placement, workload, said)
     except TooHard:
         fits, cause = None, TOO_HARD
+    except Aborted as error:
+        remedy = "That ends the scheduler's whole attempt. Ask for a count, or exempt the request from the constraint."
+        fits, cause = False, Cause("constraint", str(error), remedy)
     return Explanation(*workload.key, fits, cause, placement.tables(searched=cause != TOO_HARD), notes)
 
 

@@ -1,5 +1,6 @@
 """Kubernetes objects from a file, checked so that the analysis can trust them like the API server's own."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -114,6 +115,10 @@ def _objects(document: Any, place: str) -> Iterator[Json]:
                 item.update({"kind": kind.removesuffix("List"), "apiVersion": document["apiVersion"]} | item)
             yield from _objects(item, place)
         return
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9]*", kind):
+        raise InputError(f"{place}: {quoted(kind)} is not a kind. Write one word in plain letters, such as Pod.")
+    if kind in (*CLAIM_KINDS, *CONTROLLERS, "Pod") and not {"name", "generateName"} & {*document.get("metadata", ())}:
+        raise InputError(f"{place}: this {kind} needs the field metadata.name. Add it.")
     document.setdefault("metadata", {})
     if document["apiVersion"].rpartition("/")[0] not in BUILT_IN_GROUPS and kind not in CLAIM_KINDS:
         document["kind"] = f"{kind}.{document['apiVersion']}"  # another project's Job is not batch's

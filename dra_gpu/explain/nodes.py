@@ -41,7 +41,7 @@ def unmet_selector(pod_spec: Json, node: Json) -> str | None:
         return f"nodeName {pod_spec['nodeName']}"
     for key, value in pod_spec.get("nodeSelector", {}).items():
         if labels.get(key) != value:
-            return f"nodeSelector {key}={value} (the node has {labels.get(key, 'no such label')})"
+            return f"nodeSelector {key}={value}"
     affinity = pod_spec.get("affinity", {}).get("nodeAffinity", {})
     return None if selects(affinity.get("requiredDuringSchedulingIgnoredDuringExecution"), node) else "nodeAffinity"
 

@@ -20,7 +20,7 @@ MAX_ORDERS = 8  # of a node's slices, which the scheduler walks from a random st
 
 
 class Placement:
-    """The searches may raise TooHard."""
+    """The searches may raise TooHard and Aborted."""
 
     def __init__(self, stock: Stock, limits: Limits, workload: Workload) -> None:
         self._stock, self._limits, self._workload, self._nodes = stock, limits, workload, stock.snapshot.nodes
@@ -104,29 +104,32 @@ class Placement:
         return total
 
     def scheduler_finds_it(self) -> list[bool]:
-        """For each order in which the scheduler may meet the slices, whether it succeeds despite losing counters."""
+        """For each order in which the scheduler may meet the slices, whether it succeeds despite its faults."""
+        if any(f.claim and f.claim.constraints and f.request.count is None for f in self.funnels):
+            for node in sorted(self._allowed & self._capable):
+                self._replay(node)  # raises Aborted if this node spoils the attempt for all
         constrained = any(claim.constraints for claim in self._claims)
         suitable = (device for funnel in self.funnels for device in funnel.suitable.kept)
         if not any(device.consumes and (constrained or device.taints) for device in suitable):
             return [True]
-        results = []
+        results: list[bool] = []
         for node in self.homes:
-            offered = self._candidates(node, lambda funnel: funnel.suitable)
-            slices = sorted({device.slice_name for devices in offered.values() for device in devices} - {""})
-            for first in slices[: 1 if (self._stock.snapshot.version or (0,)) >= (1, 36) else MAX_ORDERS]:
-                ordered = {
-                    request: [
-                        d
-                        for late in (False, True)
-                        for d in _visible(request, devices)
-                        if (d.slice_name < first) == late
-                    ]
-                    for request, devices in offered.items()
-                }
-                search = Search(self._stock, self._claims, ordered, self._budget, leaky=True)
-                results.append(search.place() is not None)
-            if any(results):
-                break
+            if all(attempts := self._replay(node)):
+                return attempts
+            results += attempts
+        return results
+
+    def _replay(self, node: str) -> list[bool]:
+        offered = {
+            funnel.request: [device for device in funnel.suitable.by_node.get(node, ()) if not device.withdrawn]
+            for funnel in self.funnels
+            if funnel.claim
+        }
+        slices = sorted({device.slice_name for devices in offered.values() for device in devices})
+        results = []
+        for first in slices[: 1 if (self._stock.snapshot.version or (0,)) >= (1, 36) else MAX_ORDERS]:
+            ordered = {request: _starting_at(first, devices) for request, devices in offered.items()}
+            results.append(Search(self._stock, self._claims, ordered, self._budget, leaky=True).place() is not None)
         return results
 
     def why_not(self) -> Cause:
@@ -230,8 +233,5 @@ class Placement:
         return f"{node} has room{devices}.{others if len(self.homes) > 1 else ''}"
 
 
-def _visible(request: Request, devices: Iterable[Device]) -> Iterator[Device]:
-    """Those whose counters the scheduler would look at."""
-    return (
-        device for device in devices if not device.withdrawn and (request.admin or device.shared or not device.users)
-    )
+def _starting_at(slice_name: str, devices: Iterable[Device]) -> list[Device]:
+    return sorted(devices, key=lambda device: device.slice_name < slice_name)

@@ -84,7 +84,9 @@ def barred_node(pod_spec: Json, name: str, node: Json | None) -> Cause:
     if node is None:
         return Cause("node-unavailable", f"{lead} no Node object.", "Start its kubelet, or delete its ResourceSlices.")
     if unmet := unmet_selector(pod_spec, node):
-        remedy = "Change what the pod asks of its node, or label the node."
+        labels = node["metadata"].get("labels", {})
+        has = some(f"{key}={labels[key]}" for key in pod_spec.get("nodeSelector", ()) if key in labels)
+        remedy = f"Change what the pod asks of its node, or label the node.{f' It has {has}.' if has else ''}"
         return Cause("node-selector", f"{lead} does not meet the pod's {unmet}.", remedy)
     taint = barring_taints(pod_spec, node)[0]
     if state := NODE_STATES.get(taint["key"]):

@@ -1,7 +1,7 @@
 """Whether one node's devices can serve all of a pod's requests at once."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dra_gpu.core.slice_limits import DEVICES_PER_CLAIM
@@ -9,7 +9,7 @@ from dra_gpu.explain import capacity
 from dra_gpu.explain.nodes import untolerated
 from dra_gpu.explain.snapshot import Amount
 from dra_gpu.explain.stock import CounterKey, Device, Stock
-from dra_gpu.explain.workloads import Claim, Request
+from dra_gpu.explain.workloads import Claim, Constraint, Request
 
 # Devices looked at for one workload, over all nodes: about two seconds. The scheduler gives up after ten on one node.
 BUDGET = 500_000
@@ -17,6 +17,10 @@ BUDGET = 500_000
 
 class TooHard(Exception):
     """The budget ran out before the search ended."""
+
+
+class Aborted(Exception):
+    """The scheduler would end its attempt with an error, without trying other alternatives or nodes."""
 
 
 @dataclass(frozen=True)
@@ -96,26 +100,39 @@ class Search:
     def _choose(self, position: int, request: Request, devices: Sequence[Device], count: int) -> bool:
         if count == 0:
             return self._serve(position + 1)
-        claim = self._slots[position][0]
         self._budget.spend(len(devices))
-        picks = [Pick(claim, request, device) for device in devices]
-        if not self._leaky:
-            picks = [pick for pick in picks if self._is_free(pick) and self._is_allowed(pick)]
-            devices = [pick.device for pick in picks]
-        for index, pick in enumerate(picks if self._leaky else picks[: max(0, len(picks) - count + 1)]):
-            if self._leaky and not self._is_free(pick):
-                continue
+        picks = [Pick(self._slots[position][0], request, device) for device in devices]
+        for pick, rest in self._as_scheduler(picks) if self._leaky else self._combinations(picks, count):
             self._charge(pick.device, 1)
-            if self._leaky and not self._is_allowed(pick):
-                continue
             self._picks.append(pick)
             self._on_device[pick.device].append(pick)
-            if self._choose(position, request, devices if self._leaky else devices[index + 1 :], count - 1):
+            if self._choose(position, request, rest, count - 1):
                 return True
             self._on_device[pick.device].pop()
             self._picks.pop()
             self._charge(pick.device, -1)
         return False
+
+    def _combinations(self, picks: list[Pick], count: int) -> Iterator[tuple[Pick, list[Device]]]:
+        """Each pick worth trying, with the devices that may follow it."""
+        picks = [pick for pick in picks if self._is_free(pick) and not self._broken_constraint(pick)]
+        for index in range(len(picks) - count + 1):
+            yield picks[index], [pick.device for pick in picks[index + 1 :]]
+
+    def _as_scheduler(self, picks: list[Pick]) -> Iterator[tuple[Pick, list[Device]]]:
+        devices, takes_all = [pick.device for pick in picks], picks[0].request.count is None
+        for pick in picks[:1] if takes_all else picks:
+            device, request = pick.device, pick.request
+            if (device.users and not (request.admin or device.shared)) or not self._is_free(pick):
+                continue
+            if untolerated(device.taints, request.tolerations):
+                self._charge(device, 1)
+            elif constraint := self._broken_constraint(pick):
+                if takes_all:
+                    raise Aborted(f"Request {request.name} takes all devices, and {device.label} breaks {constraint}.")
+                self._charge(device, 1)
+            else:
+                yield pick, devices[1:] if takes_all else devices
 
     def _pays_counters(self, device: Device) -> bool:
         """A shared device pays once, with its first user."""
@@ -141,9 +158,7 @@ class Search:
             return False
         return not self._pays_counters(device) or self._stock.has_counters_for(device, self._total_spent)
 
-    def _is_allowed(self, pick: Pick) -> bool:
-        if self._leaky and untolerated(pick.device.taints, pick.request.tolerations):
-            return False
+    def _broken_constraint(self, pick: Pick) -> Constraint | None:
         for constraint in pick.claim.constraints:
             if not constraint.binds(pick.request):
                 continue
@@ -153,6 +168,8 @@ class Search:
                 for other in self._picks
                 if other.claim is pick.claim and constraint.binds(other.request)
             ]
+            if constraint.distinct and self._stock.snapshot.ignores_distinct:
+                others = []
             if value is None or (others and (value in others) == constraint.distinct):
-                return False
-        return True
+                return constraint
+        return None

@@ -46,12 +46,17 @@ class Snapshot:
         by_kind: dict[str, list[Json]] = {"ResourceSlice": []}
         for found in objects:
             by_kind.setdefault(found["kind"], []).append(found)
-        missing = {"DeviceClass": "has the chart's classes", "ResourceClaim": "is idle", "Node": "has no node taints"}
+        missing = {"DeviceClass": "the chart's classes", "ResourceClaim": "idle GPUs", "Node": "no node taints"}
         assumed = [text for kind, text in missing.items() if kind not in by_kind]
-        return cls(by_kind, gaps=(f"Offline: assumed that the cluster {' and '.join(assumed)}.",) if assumed else ())
+        return cls(by_kind, gaps=(f"Offline, so assuming: {', '.join(assumed)}.",) if assumed else ())
 
     def all(self, kind: str) -> list[Json]:
         return self.objects.get(kind, [])
+
+    @property
+    def ignores_distinct(self) -> bool:
+        """The scheduler of 1.34 asks only that each device has the attribute of a distinctAttribute constraint."""
+        return self.version is not None and self.version[:2] == (1, 34)
 
     @functools.cached_property
     def nodes(self) -> dict[str, Json]:

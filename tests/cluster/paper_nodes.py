@@ -33,8 +33,10 @@ def add_node(api, name, specs, **spec):
         api.create(each)
 
 
-def on(node):
-    return {"nodeSelector": {LABEL: node}}
+def on(node=None):
+    """A pod's fields. The control plane calls a paper node unreachable after a minute, which must not matter."""
+    tolerations = [{"key": "node.kubernetes.io/unreachable", "operator": "Exists"}]
+    return {"nodeSelector": {LABEL: node} if node else {}, "tolerations": tolerations}
 
 
 def verdicts(namespace, names):

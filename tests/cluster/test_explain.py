@@ -82,7 +82,7 @@ def test_names_each_reason_for_a_pending_pod(cluster, namespace):
     def case(name, *requests, node=None, constraints=(), **spec):
         return [
             claim(name, *requests, constraints=list(constraints)),
-            pod(name, claims=[name], **spec, **(on(node) if node else {})),
+            pod(name, claims=[name], **spec, **on(node)),
         ]
 
     holders = [case("holder", node="full"), case("half", profile("4g.40gb"), node="cut")]

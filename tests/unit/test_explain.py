@@ -182,6 +182,21 @@ def test_old_generations_and_incomplete_pools():
     says(judge(claim("c"), node, current, version=(1, 35, 0)), "pool-incomplete")
 
 
+def test_distinct_attributes_count_where_the_scheduler_enforces_them():
+    apart = claim("c", request(count=2), constraints=[{"distinctAttribute": "resource.kubernetes.io/pcieRoot"}])
+    says(judge(apart, gpu_node("h100:3"), version=(1, 35, 0)), "fits", "gpu-0, gpu-2")
+    says(judge(apart, gpu_node(), version=(1, 35, 0)), "constraint", "2 with pci0000:00")
+    found = judge(apart, gpu_node(), version=(1, 34, 3))
+    assert found.fits and "does not enforce" in found.notes[0]
+
+
+def test_all_against_a_constraint_ends_the_attempt_although_an_alternative_fits():
+    wanted = first_available(alternative("all", allocationMode="All"), alternative("one"))
+    found = judge(claim("c", wanted, constraints=[{"matchAttribute": "gpu.nvidia.com/uuid"}]), gpu_node())
+    assert found.fits is False
+    says(found, "constraint", "a/gpu-1 breaks")
+
+
 def test_v1beta1_claims_and_slices():
     old = claim("c", alternative("gpu", count=2, where=expand("@.brand == 'Nvidia'")))
     says(judge(old, gpu_node(features=Features(api_version="v1beta1"))), "fits", "gpu-0, gpu-1")

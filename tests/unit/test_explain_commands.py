@@ -84,6 +84,8 @@ def test_files_as_people_save_them(run, content):
         ("      exactly:", "      count: 1\n      exactly:", ":9:7: .*goes under `exactly:`"),
         ("    - name: gpu", "    - name: a\n    - name: gpu", ":8:7: set either exactly or firstAvailable"),
         ("kind: ResourceClaim", "kind: ResourceClam", "Did you mean ResourceClaim?"),
+        ("kind: ResourceClaim", "kind: Pod.", "'Pod.' is not a kind"),
+        ("  name: c", "  name:", ":1:1: .*needs the field metadata.name"),
         ("kind: ResourceClaim", "kind: ConfigMap", "holds no pod"),
         ("name: c", "name: {{ .Values.name }}", ":4:10: a key must be a word"),
         (TEST, "!has(device.driver)", ":14:25: .*Quote text that starts with !"),
@@ -94,7 +96,7 @@ def test_files_as_people_save_them(run, content):
         (TEST, "[" * 100 + "]" * 100, "more than 64 deep"),
         (TEST, "[&a0 [x]" + "".join(f", &a{n + 1} [{f'*a{n},' * 9}]" for n in range(12)) + "]", "aliases stand for"),
     ],
-    ids=range(19),
+    ids=range(21),
 )
 def test_bad_input_gets_its_place_and_a_remedy(run, old, new, message):
     with pytest.raises(InputError, match=message):
@@ -157,6 +159,14 @@ def test_names_from_the_cluster_stay_text(run, words):
     printed = run(*words, cluster=cluster, stdin=CLAIM).stdout
     assert r"[bold]x[/]\x1b[2J\u202e:smile:" in printed
     assert all(line.isprintable() for line in printed.split("\n"))
+
+
+def test_an_ascii_terminal_gets_escapes(tmp_path):
+    (tmp_path / "all.json").write_text(
+        json.dumps({"apiVersion": "v1", "kind": "List", "items": busy_cluster()}).replace("big", "bïg")
+    )
+    words = ["status", "--devices", str(tmp_path / "all.json")]
+    assert r"team/b\xefg" in CliRunner(charset="ascii").invoke(kubectl.group, words, catch_exceptions=False).stdout
 
 
 def test_an_unreadable_report_spoils_only_itself(run):
