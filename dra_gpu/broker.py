@@ -77,6 +77,7 @@ class Broker:
             if holders and not queues:
                 raise Conflict(holders)
             self._add(wanted)
+            self._on_change()
             return wanted
 
     def adopt(self, found: Holding) -> tuple[Holding, ...]:
@@ -89,6 +90,8 @@ class Broker:
                 # Kubelet's checkpoint does not say whether an answer of ours has had its turn. Only its spec does.
                 found = found if self._specs.path(found).exists() else replace(found, state="reserved")
             self._add(found)
+            if self._ledger.is_complete():  # a rebuild is announced once, at its end
+                self._on_change()
             return () if found.state == "reserved" else holders
 
     def set_pods(self, holding: Holding, change: Callable[[tuple[str, ...]], Iterable[str]]) -> None:
@@ -207,6 +210,7 @@ class Broker:
                 raise TemporaryError("the grant's record changed while it was being updated. It will be tried again.")
             if (changed := change(current)) != current:
                 self._put(changed)
+                self._on_change()
             return changed
 
     def _add(self, holding: Holding) -> None:
@@ -217,7 +221,6 @@ class Broker:
         self._ledger.put(holding)
         with contextlib.suppress(TemporaryError):  # the record is what counts, and the copy is made up for later
             self._specs.keep_copy(holding)
-        self._on_change()
 
     def _record_lock(
         self, holding: Holding, seconds: float = RECORD_LOCK_SECONDS

@@ -111,8 +111,10 @@ class Claims:
 
     def adopt_running(self, pods: Sequence[Pod]) -> None:
         """For a rebuild: record the claims of every pod that kubelet has prepared."""
+        recorded = {(uid, h.name) for h in self._parts.ledger.read() if h.api == "dra" for uid in h.pods}
         for pod in pods:
-            for name in pod.claims if self._is_prepared(pod) else ():
+            missing = [name for name in pod.claims if (pod.uid, name) not in recorded]
+            for name in missing if missing and self._is_prepared(pod) else ():
                 claim = read_claim_of(self._parts, pod.namespace, name)
                 if claim and (allocation := allocation_of(claim, self._parts.settings.node_name)):
                     self._adopt(allocation)

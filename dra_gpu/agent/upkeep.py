@@ -110,12 +110,15 @@ class Upkeep:
         """The file is noted as it was before, so that one altered right after the repair is not taken for ours."""
         before = signature(self._parts.specs.path(holding))
         self._parts.broker.repair(holding)
-        self._in_place[holding.id] = (needs, before)
+        has_no_spec = holding.injection == "plain" or (holding.api, holding.injection) == ("legacy", "foreign")
+        if before or has_no_spec:  # otherwise a second deletion would look like the first, already mended
+            self._in_place[holding.id] = (needs, before)
         return True
 
     def _restore_copy(self, holding: Holding, before: Signature | None) -> bool:
         self._parts.broker.restore_copy(holding)
-        self._copied[holding.id] = (holding, before)
+        if before:
+            self._copied[holding.id] = (holding, before)
         return True
 
     def _revive(self, holding: Holding) -> bool:

@@ -129,6 +129,15 @@ def test_a_record_that_goes_together_with_its_copy_is_put_back(node):
     assert node.spec_texts() and node.agent.parts.events == ["LedgerDamaged"]
 
 
+def test_a_file_that_is_deleted_again_right_after_its_repair_comes_back(node):
+    node.claim("gpu-0")
+    specs = node.spec_texts()
+    for _ in range(3):
+        shutil.rmtree(node.specs.folder)
+        node.agent.run("upkeep")
+        assert node.spec_texts() == specs and tuple(node.specs.recorded()) == node.ledger.read()
+
+
 def test_without_any_copy_a_partition_in_use_is_held_and_never_destroyed(node):
     user = node.claim(PARTITION)
     partitions = node.partitions()
