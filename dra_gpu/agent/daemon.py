@@ -51,6 +51,7 @@ log = structlog.get_logger()
 
 # Loops that watch files look this often. The others hear of every change, and only check now and then.
 TICK, RESYNC = 1.0, 60.0
+GATHER_SECONDS = 0.2
 # The shim waits this long for old answers' specs, so that one stuck GPU cannot keep the others from older pods.
 SPECS_WAIT_SECONDS = 3.0
 
@@ -82,7 +83,7 @@ def assemble(settings: Settings, machine: Machine, hardware: Hardware, changes: 
         ledger=ledger,
         specs=specs,
         fitter=fitter,
-        broker=Broker(ledger, locks, specs, fitter, lambda: observer.runtime.knows_gids, changes.announce),
+        broker=Broker(ledger, locks, specs, fitter, lambda: observer.runtime.knows_gids, changes.announce_soon),
         checkpoint=CheckpointReader(settings.device_plugin_folder),
         witness=Witness(pods, runtime, hardware, kubelet_folder / "pods"),
         client=client,
@@ -130,11 +131,12 @@ class Daemon:
             return health.tell_people()
 
         loop = partial(Loop, changes=changes, interval=RESYNC)
+        unhurried = partial(loop, gather=GATHER_SECONDS)
         self._loops = [
             loop("node", serve, interval=TICK),
             loop("runtime", surroundings.ask_runtime, interval=TICK),
             loop("features", self._watch_cluster),
-            loop("health", health.tell_kubelet),
+            unhurried("health", health.tell_kubelet),
         ]
         self._leader_loops = [
             loop("claims", track_claims),
@@ -144,8 +146,8 @@ class Daemon:
             loop("slices", publisher.publish_slices),
             loop("shim", self._serve_shim, interval=TICK),
             loop("allocatable", self._shim.tell_scheduler),
-            loop("labels", lambda: publisher.describe_node(next(iter(self._node_problems()), None))),
-            loop("reports", tell_people),
+            unhurried("labels", lambda: publisher.describe_node(next(iter(self._node_problems()), None))),
+            unhurried("reports", tell_people),
         ]
 
     def run(self, stop: threading.Event) -> None:

@@ -16,6 +16,8 @@ log = structlog.get_logger()
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
 # Every call that a step makes has a timeout far below this.
 STUCK_SECONDS = 300.0
+# Longer than a prepare takes, so that its answer is on its way before the loops compete for the interpreter.
+SOON_SECONDS = 0.025
 
 
 class Changes:
@@ -23,6 +25,8 @@ class Changes:
 
     def __init__(self) -> None:
         self._condition = threading.Condition()
+        self._due = threading.Lock()
+        self._herald = ThreadPoolExecutor(1, thread_name_prefix="changes")
         self.count = 0
 
     def announce(self) -> None:
@@ -30,16 +34,30 @@ class Changes:
             self.count += 1
             self._condition.notify_all()
 
+    def announce_soon(self) -> None:
+        if self._due.acquire(blocking=False):
+            self._herald.submit(self._announce_when_due)
+
+    def _announce_when_due(self) -> None:
+        time.sleep(SOON_SECONDS)
+        self._due.release()
+        self.announce()
+
     def wait(self, since: int, seconds: float) -> None:
         with self._condition:
             self._condition.wait_for(lambda: self.count != since, seconds)
 
 
 class Loop:
-    """`step` may return how soon it wants to run again; otherwise that is `interval`, or the next change."""
+    """`step` may return how soon it wants to run again; otherwise that is `interval`, or the next change.
 
-    def __init__(self, name: str, step: Callable[[], float | None], changes: Changes, interval: float) -> None:
-        self.name, self._step, self._changes, self._interval = name, step, changes, interval
+    A loop that nobody waits for lets changes `gather` for some seconds, and takes them in one step.
+    """
+
+    def __init__(
+        self, name: str, step: Callable[[], float | None], changes: Changes, interval: float, gather: float = 0
+    ) -> None:
+        self.name, self._step, self._changes, self._interval, self._gather = name, step, changes, interval, gather
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._step_began: float | None = None
@@ -68,6 +86,8 @@ class Loop:
                 continue
             self.problem, self._step_began, pause = None, None, FIRST_PAUSE
             self._changes.wait(seen, self._interval if delay is None else delay)
+            if self._gather:
+                self._stopping.wait(self._gather)
 
 
 def stop_loops(loops: Iterable[Loop], changes: Changes, seconds: float) -> None:

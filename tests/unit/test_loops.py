@@ -1,0 +1,45 @@
+import threading
+
+from dra_gpu.agent.loops import Changes, Jobs, Loop, stop_loops
+from dra_gpu.core.errors import TemporaryError
+from tests.waiting import wait_for
+
+NEVER = 3600
+
+
+def test_a_loop_outlives_its_failures_and_hears_a_change_made_during_a_step():
+    changes, steps = Changes(), []
+
+    def step():
+        steps.append(loop.problem)
+        if len(steps) == 1:
+            raise TemporaryError("not yet")
+        if len(steps) == 2:
+            raise KeyError("bug")
+        if len(steps) == 3:
+            changes.announce()
+
+    loop = Loop("test", step, changes, NEVER)
+    loop.start()
+    wait_for(lambda: len(steps) == 4, "the step after the change")
+    stop_loops([loop], changes, NEVER)
+    assert steps == [None, "not yet", "unexpected error: KeyError('bug')", None]
+
+
+def test_each_late_announcement_is_followed_by_a_signal():
+    changes = Changes()
+    for _ in range(3):
+        seen = changes.count
+        changes.announce_soon()
+        wait_for(lambda seen=seen: changes.count > seen, "the signal")
+
+
+def test_a_stuck_job_is_not_started_twice_and_delays_no_other():
+    jobs, stuck, started = Jobs(2), threading.Event(), []
+    for _ in range(3):
+        jobs.submit("repair", "slow", lambda: started.append("slow") or stuck.wait(), NEVER)
+    jobs.submit("repair", "quick", lambda: started.append("quick") or True, NEVER)
+    wait_for(lambda: {"slow", "quick"} <= set(started), "both jobs")
+    stuck.set()
+    wait_for(lambda: not jobs.is_busy_with("repair"), "the jobs to end")
+    assert sorted(started) == ["quick", "slow"]
