@@ -102,7 +102,7 @@ def test_sharing(install_chart, namespace):
     states = {gpu["uuid"]: gpu for gpu in control.show(chart.gpus)["gpus"]}
     [sliced], [under_mps] = gpus(printed["time-slicing/first"]), gpus(printed["mps/first"])
     assert (gpus(printed["time-slicing/second"]), gpus(printed["mps/second"])) == ([sliced], [under_mps])
-    assert states[sliced]["timeSlice"] == "Long"
+    assert states[sliced]["timeSlice"] == 3  # Long, as nvidia-smi counts
     assert namespace.sh("mps", 'ls "$CUDA_MPS_PIPE_DIRECTORY"/control', "first")
     assert namespace.sh("mps", "stat -f -c %T /dev/shm", "first") == "tmpfs"
 
