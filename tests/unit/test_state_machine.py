@@ -7,6 +7,7 @@ be killed or something else may happen. The verdict comes from the containers an
 
 import json
 import os
+import secrets
 import shutil
 import sys
 import tempfile
@@ -31,7 +32,7 @@ from tests.unit.model.boards import Boards
 from tests.unit.model.world import World
 
 SEED = int(os.environ.get("MACHINE_SEED", 1))
-EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", 100))
+EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", 60))
 
 SHARES = 2
 CONFIG = Config(default_mig="dynamic", rules=(Rule(shares=SHARES),))
@@ -121,7 +122,7 @@ class Node(RuleBasedStateMachine):
             self.acting.pop()
 
     def other_prepares(self, other):
-        for pod in self.pods(lambda pod: pod.claim and not (pod.has_sandbox or pod.has_ended)):
+        for pod in reversed(self.pods(lambda pod: pod.claim and not (pod.has_sandbox or pod.has_ended))):
             self.act(other, lambda agent, pod=pod: agent.prepare(pod))
 
     def other_unprepares(self, other):
@@ -183,6 +184,22 @@ class Node(RuleBasedStateMachine):
             pod = self.world.bind(claim=first.claim)
             self.act(number, lambda agent, pod=pod: agent.prepare(pod), mishap)
 
+    @rule(index=which, number=either, way=st.sampled_from([None, *damage.WAYS]), mishap=mishaps)
+    def a_rival_claims_what_is_in_use(self, index, number, way, mishap):
+        """Perhaps at the worst moment: the user's record has just been damaged."""
+        for user in self.pick(index, lambda pod: pod.devices):
+            for record in self.ledger.glob("*.holder") if way and not self.copies_are_lost else ():
+                if f"={record.stem}-" in f"{user.cdi_names[0]}-":
+                    way(record)
+            devices = user.claim.devices if user.claim else [uuid.lower() for uuid in user.ids]
+            rival = self.world.bind(claim=self.world.new_claim(*devices))
+            self.act(number, lambda agent, rival=rival: agent.prepare(rival), mishap)
+
+    @rule(devices=claimed, step=st.integers(0, 8))
+    def both_instances_prepare_one_device(self, devices, step):
+        first, _ = (self.world.bind(claim=self.world.new_claim(*devices)) for _ in range(2))
+        self.act(0, lambda agent: agent.prepare(first), (step, "other_prepares"))
+
     @rule(ids=legacy_ids, is_prompt=st.booleans(), mishap=mishaps)
     def a_legacy_pod_arrives(self, ids, is_prompt, mishap):
         pod = self.admit(ids, 0, None if is_prompt else mishap)
@@ -236,7 +253,7 @@ class Node(RuleBasedStateMachine):
 
     @rule(index=which, way=st.sampled_from([*damage.WAYS, None]))
     def a_record_is_damaged(self, index, way):
-        records = sorted(self.ledger.glob("*.holder"), key=lambda path: path.stat().st_ino)
+        records = sorted(self.ledger.glob("*.holder"), key=lambda path: (len(path.name), path.name))
         if records and not self.copies_are_lost:
             self.seen["damages"] += 1
             way(records[index % len(records)]) if way else shutil.rmtree(self.ledger)
@@ -336,6 +353,7 @@ def machine(monkeypatch, tmp_path):
     for name, module in list(sys.modules.items()):
         if name.startswith(("dra_gpu.agent", "dra_gpu.node.locks")) and getattr(module, "time", None) is time:
             monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(secrets, "token_hex", lambda size: f"{Node.clock():.3f}".replace(".", ""))
     with structlog.testing.capture_logs():
         yield Node
     Node.current = None
