@@ -1,0 +1,116 @@
+"""Kubelet never says when a legacy pod is done with its GPU. We must free it neither too early nor never."""
+
+import pytest
+
+from dra_gpu.sim import control
+from tests.cluster.manifests import IDLE, container, legacy_pod, pod, with_host_folder
+from tests.cluster.older_pods import (
+    LOCK_GPUS,
+    STUBBORN,
+    GpuLocks,
+    offered_to_claims,
+    wait_all_free,
+    wait_offered_to_claims,
+)
+from tests.waiting import wait_for
+
+ONE_GPU = {"nvidia.com/gpu": 1}
+
+
+@pytest.fixture
+def locks(tmp_path):
+    return GpuLocks(tmp_path / "locks")
+
+
+def test_init_containers_and_restarts_keep_their_gpus(start_driver, namespace, node, locks):
+    driver = start_driver("h100:2")
+    node.wait_allocatable(2)
+    waits = container("init", LOCK_GPUS + "until [ -e /host/go ]; do sleep 0.2; done", limits=ONE_GPU)
+    crashes_once = container(script=f"{LOCK_GPUS}mkdir /host/crashed && exit 1; {IDLE}", limits=ONE_GPU)
+    for name, main in ("init-only", container()), ("restarts", crashes_once):
+        staged = pod(name, main, initContainers=[dict(waits, volumeMounts=[])], restartPolicy="Always")
+        namespace.create(with_host_folder(staged, locks.folder))
+        locks.wait_locked(name)
+    wait_offered_to_claims(node, 0)
+    namespace.wait_pending(namespace.create(locks.claim_pod("rival")))
+    records = node.holders()
+
+    (locks.folder / "go").touch()
+    locks.wait_locked("restarts", times=3)
+    assert sorted(path.read_text().split() for path in locks.folder.glob("nvidia*")) == [
+        ["init-only"],
+        ["restarts"] * 3,
+    ]
+    assert namespace.gpus_in(namespace.wait_running("init-only")) == []
+    assert (node.holders(), offered_to_claims(node), driver.log_lines(event="released")) == (records, [], [])
+
+    namespace.delete("restarts", "init-only")
+    locks.wait_locked("rival")
+    namespace.empty()
+    wait_all_free(node, 2)
+    assert locks.faults() == []
+
+
+@pytest.mark.parametrize("reachable", [True, False], ids=["sockets", "no-sockets"])
+def test_a_force_deleted_pod_keeps_its_gpu_from_the_next_of_either_kind(
+    reachable, start_driver, namespace, node, locks, tmp_path
+):
+    astray = ["--runtime-socket", tmp_path / "runtime.sock", "--pod-resources-socket", tmp_path / "resources.sock"]
+    driver = start_driver("h100:1", arguments=["--retry-pods", *([] if reachable else astray)])
+    node.wait_allocatable(1)
+    if not reachable:
+        driver.wait_log("Name its socket with --runtime-socket")
+        driver.wait_log("Check --pod-resources-socket")
+    stubborn = {"script": STUBBORN, "terminationGracePeriodSeconds": 4}
+    namespace.create(locks.legacy_pod("first", **stubborn))
+    locks.wait_locked("first")
+
+    for leaving, successor in [
+        ("first", locks.legacy_pod("second", **stubborn)),
+        ("second", locks.claim_pod("third")),
+    ]:
+        wait_offered_to_claims(node, 0)
+        waiting = namespace.create(successor)
+        namespace.wait_pending(waiting)
+        namespace.delete(leaving, force=True)
+        locks.wait_locked(waiting["metadata"]["name"])
+    assert (locks.users(), locks.faults()) == (["first", "second", "third"], [])
+    namespace.empty()
+    wait_for(lambda: not node.holders() and not node.cdi_specs(), "every record and spec to go")
+
+
+def test_kubelet_restarts_free_nothing_and_the_shim_comes_back(start_driver, cluster, namespace, node, locks):
+    """Field report 6."""
+    driver = start_driver("h100:2")
+    node.wait_allocatable(2)
+    kept = namespace.run(locks.legacy_pod("kept"))
+    records = node.holders()
+    for registrations in 2, 3:
+        cluster.restart("kubelet")
+        wait_for(lambda n=registrations: len(driver.log_lines(event="offering an extended resource")) >= n)
+
+    node.wait_allocatable(2)
+    assert (node.holders(), offered_to_claims(node)) == (records, ["gpu-0"])
+    assert namespace.gpus_in(namespace.run(locks.legacy_pod("later"))) == [0]
+    assert (
+        namespace.pod("kept")["status"]["containerStatuses"][0]["state"]
+        == kept["status"]["containerStatuses"][0]["state"]
+    )
+    namespace.empty()
+    wait_all_free(node, 2)
+    assert locks.faults() == []
+
+
+@pytest.mark.long
+@pytest.mark.cluster(fresh=True)
+def test_a_reboot_leaks_no_gpu(start_driver, cluster, namespace, node, locks):
+    """Field report 6: kubelet fails its old pods unless a plugin is back first, which a plugin in a pod cannot be."""
+    driver = start_driver("h100:2")
+    node.wait_allocatable(2)
+    namespace.run(locks.legacy_pod("before", 2, restartPolicy="Always"))
+
+    cluster.reboot(lambda: (driver.kill(), control.reboot(driver.gpus)))
+    assert namespace.wait_ended("before")["status"]["reason"] == "UnexpectedAdmissionError"
+    driver.start()
+    wait_all_free(node, 2)
+    assert namespace.gpus_in(namespace.run(legacy_pod("after", 2))) == [0, 1]
