@@ -17,19 +17,16 @@ jobs:
   test:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
+    # The test cluster is made of Debian's packages, and has a real kubelet.
+    container:
+      image: debian:13
+      options: --privileged --init
     steps:
+      - run: apt-get update && apt-get install --yes ca-certificates git make python3
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.13"
-      - name: Install what the test cluster needs
-        run: |
-          sudo apt-get update
-          sudo apt-get install --yes debian-archive-keyring
-      - name: Test, as root because the cluster has a real kubelet
-        run: sudo env "PATH=$PATH" CI=true make test
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE" && .ci/run
 
   publish:
     if: github.ref_type == 'tag'

@@ -85,7 +85,7 @@ def _missing(root: Root, stem: str, version: str, listings: dict[str, list[str]]
     problem = f"the NVIDIA driver's version is {version}, but {root.on_host()} has no 64-bit {stem}.so.{version}"
     if others:
         return f"{problem}, only {', '.join(others)}. Finish the driver's upgrade, then reload its modules or reboot."
-    searched = ", ".join(folder for folder in listings if not folder.endswith("/vdpau"))
+    searched = ", ".join(folder for folder in dict.fromkeys([*LIBRARY_FOLDERS, *listings]) if "/vdpau" not in folder)
     return f"{problem}. Install the driver's compute libraries, or correct the driver root. Searched {searched}."
 
 
