@@ -27,7 +27,8 @@ pytestmark = pytest.mark.cluster(gates=COUNTERS_AND_TAINTS)
 
 
 def test_56_pods_fill_8_gpus_and_leave_them_whole(install_chart, namespace, node):
-    chart = install_chart(values={"mig": {"dynamic": True}})
+    # The simulated GPUs run on the driver's CPU, and compete for it with the start of 56 containers.
+    chart = install_chart(values={"mig": {"dynamic": True}, "resources": {"requests": {"cpu": "1"}}})
     node.wait_allocatable(8)
     published, names = slice_versions(node), [f"pod-{number}" for number in range(56)]
     namespace.create(template("small", partition("1g.10gb")))
@@ -47,7 +48,6 @@ def test_56_pods_fill_8_gpus_and_leave_them_whole(install_chart, namespace, node
     made = [device["uuid"] for gpu in shown(chart.gpus) for device in gpu["migDevices"]]
     assert sorted(uuid for _, _, uuid in seen) == sorted(made)
     assert len({capability for *capabilities, _ in seen for capability in capabilities}) == 2 * 56
-    assert not [event for event in namespace.events() if event.startswith("FailedPrepare")]
     node.wait_allocatable(0)
     assert node.capacity() == 8
 
@@ -56,6 +56,7 @@ def test_56_pods_fill_8_gpus_and_leave_them_whole(install_chart, namespace, node
     node.wait_allocatable(8)
     assert namespace.gpus_in(namespace.run(claim_pod("all", request(count=8)))) == list(range(8))
     assert slice_versions(node) == published
+    assert not [event for event in namespace.events() if event.startswith("FailedPrepare")]
 
 
 def test_partitions_fit_around_an_administrators(make_gpus, start_driver, namespace, node):
@@ -78,6 +79,16 @@ def test_partitions_fit_around_an_administrators(make_gpus, start_driver, namesp
     namespace.empty()
     wait_for(lambda: not node.holders(), "every record to go")
     assert layout(gpus, 0) == theirs
+
+
+def test_with_the_spread_order_a_claim_for_one_gpus_partitions_fits_beside_a_small_one(start_driver, namespace):
+    driver = start_driver("h100:2", DYNAMIC | {"migOrder": "spread"})
+    namespace.run(claim_pod("small", partition("1g.10gb")))
+    profiles = ["1g.10gb", "1g.10gb", "2g.20gb", "3g.40gb"]
+    requests = [partition(profile, f"mig-{number}") for number, profile in enumerate(profiles)]
+    four = namespace.run(claim_pod("four", *requests, constraints=[{"matchAttribute": "gpu.nvidia.com/parentUUID"}]))
+    assert sorted(profile for profile, _ in partitions_in(namespace, four)) == profiles
+    assert [len(layout(driver.gpus, minor)) for minor in (0, 1)] == [1, 4]
 
 
 def test_a_failed_partition_is_withdrawn_and_its_neighbours_are_not(start_driver, namespace, node):

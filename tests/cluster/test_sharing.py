@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from dra_gpu.sim import control
-from tests.cluster.manifests import SHARE, claim_pod, legacy_pod, request
+from tests.cluster.manifests import SHARE, claim, claim_pod, legacy_pod, pod, request
 from tests.cluster.partitions import (
     ATTRIBUTES,
     COUNTERS_AND_TAINTS,
@@ -32,8 +32,8 @@ def on(minor, device_class="gpu.nvidia.com", **fields):
     return request("gpu", device_class, where=f"{ATTRIBUTES}.minor == {minor}", **fields)
 
 
-def container_of(pod):
-    (status,) = pod["status"]["containerStatuses"]
+def container_of(running):
+    (status,) = running["status"]["containerStatuses"]
     return status["containerID"], status["state"]
 
 
@@ -116,7 +116,8 @@ def test_settings_last_as_long_as_their_holders_and_mps_outlives_the_drivers_pod
             "mps": {"renameByDefault": True, "resources": [{"name": "nvidia.com/gpu", "replicas": 5, "devices": [4]}]}
         },
     }
-    chart = install_chart("h100:5", config, {"mps": {"enabled": True}})
+    # The simulator's MPS program starts Python for every command, which the pod's usual share of a busy CPU starves.
+    chart = install_chart("h100:5", config, {"mps": {"enabled": True, "resources": {"requests": {"cpu": "1"}}}})
     node.wait_allocatable(5, "nvidia.com/gpu.shared")
     namespace.create(
         claim_pod("sliced", on(0), config=time_slice("Long")),
@@ -158,6 +159,10 @@ def test_settings_last_as_long_as_their_holders_and_mps_outlives_the_drivers_pod
 
     wait_for(restarted, "a new daemon with the same limits")
     assert namespace.sh("whole", 'ls "$CUDA_MPS_PIPE_DIRECTORY"/control')
+
+    namespace.create(claim("first", A_SHARE), claim("second", on(0)), pod("mixed", claims=["first", "second"]))
+    namespace.delete("sliced")
+    assert "container main cannot use all its GPUs" in namespace.wait_event("mixed", "GPUOutOfReach")
 
     namespace.empty()
     wait_all_put_back(node, chart.gpus)
