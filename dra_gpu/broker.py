@@ -94,8 +94,8 @@ class Broker:
                 self._on_change()
             return () if found.state == "reserved" else holders
 
-    def set_pods(self, holding: Holding, change: Callable[[tuple[str, ...]], Iterable[str]]) -> None:
-        self._update(holding, lambda current: replace(current, pods=tuple(sorted(set(change(current.pods))))))
+    def set_pods(self, holding: Holding, change: Callable[[tuple[str, ...]], Iterable[str]]) -> Holding:
+        return self._update(holding, lambda current: replace(current, pods=tuple(sorted(set(change(current.pods))))))
 
     def identify(self, holding: Holding, pod_uid: str, namespace: str, name: str) -> None:
         """Say which pod a legacy answer went to."""

@@ -132,7 +132,9 @@ class Claims:
                     if self._is_prepared(pod):
                         self._adopt(allocation)
                     return True
-                self._reserve(allocation)
+                holding = self._reserve(allocation)
+                if holding.state == "releasing" and not (pod.started or pod.ending):
+                    parts.broker.activate(holding)  # kubelet may still take the claim for prepared, and never ask
                 if pod.uid in self._refused_pods and parts.settings.retry_pods:
                     parts.pods.ask_for_retry(pod)
                 self._refused_pods.discard(pod.uid)

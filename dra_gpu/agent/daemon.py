@@ -39,6 +39,7 @@ from dra_gpu.node.config_source import ConfigSource
 from dra_gpu.node.fitter import Fitter
 from dra_gpu.node.hardware import Hardware
 from dra_gpu.node.injection import Injector
+from dra_gpu.node.injection.root import Root
 from dra_gpu.node.ledger import Ledger
 from dra_gpu.node.locks import Locks
 from dra_gpu.node.machine import Machine
@@ -70,7 +71,7 @@ def assemble(settings: Settings, machine: Machine, hardware: Hardware, changes: 
     observer = Observer(machine, hardware, ledger, names)
     fitter = Fitter(machine, hardware, MpsControl(settings.state_folder / "mps"), Injector(machine, hooks="none"))
     pods = OwnPods(client, settings.node_name, changes.announce)
-    kubelet_folder = machine.host_root / settings.plugins_folder.parent.relative_to("/")
+    host, pods_folder = Root(machine.host_root), str(settings.plugins_folder.with_name("pods"))
     return Parts(
         settings=settings,
         changes=changes,
@@ -85,7 +86,7 @@ def assemble(settings: Settings, machine: Machine, hardware: Hardware, changes: 
         fitter=fitter,
         broker=Broker(ledger, locks, specs, fitter, lambda: observer.runtime.knows_gids, changes.announce_soon),
         checkpoint=CheckpointReader(settings.device_plugin_folder),
-        witness=Witness(pods, runtime, hardware, kubelet_folder / "pods"),
+        witness=Witness(pods, runtime, hardware, host.here(host.resolve(pods_folder) or pods_folder)),
         client=client,
         node=OwnNode(client, settings.node_name, changes.announce),
         pods=pods,

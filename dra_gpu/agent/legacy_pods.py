@@ -84,7 +84,9 @@ class LegacyPods:
         """Pods of an earlier plugin, and ours whose record was lost."""
         parts = self._parts
         recorded = {holding.id for holding in parts.ledger.read()}
-        self._dismissed &= set(assignments)
+        # A static pod passes for deleted until kubelet has made its mirror pod.
+        alive = {uid for uid, pod in (parts.pods.by_uid or {}).items() if not pod.finished}
+        self._dismissed &= {assignment for assignment in assignments if assignment.pod_uid not in alive}
         for assignment in assignments:
             if _holder_id(assignment) in recorded or assignment in self._dismissed:
                 continue

@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
 STUCK_SECONDS = 300.0
 # Longer than a prepare takes, so that its answer is on its way before the loops compete for the interpreter.
 SOON_SECONDS = 0.025
+# A GPU's lock admits one job. The second thread is for those that wait on the API server instead.
+LANE_THREADS = 2
 
 
 class Changes:
@@ -117,15 +120,15 @@ class _Setback:
 
 
 class Jobs:
-    """Slow work on holders, one job a key at a time, so that one stuck GPU delays no other."""
+    """Slow work on holders, one job a key at a time. Each GPU has a lane, so that a stuck one delays no other."""
 
-    def __init__(self, threads: int) -> None:
-        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="job")
+    def __init__(self) -> None:
+        self._lanes: dict[str, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(LANE_THREADS, "job"))
         self._mutex = threading.Lock()
         self._running: set[tuple[str, str]] = set()
         self._setbacks: dict[tuple[str, str], _Setback] = {}
 
-    def submit(self, kind: str, holder: str, job: Callable[[], bool], longest_pause: float) -> None:
+    def submit(self, kind: str, holder: str, job: Callable[[], bool], longest_pause: float, lane: str) -> None:
         """A job that fails, or returns False, is not started again until its pause is over."""
         key = (kind, holder)
         with self._mutex:
@@ -133,7 +136,7 @@ class Jobs:
             if key in self._running or (setback and time.monotonic() < setback.retry_at):
                 return
             self._running.add(key)
-        self._pool.submit(self._run, key, job, setback, longest_pause)
+        self._lanes[lane].submit(self._run, key, job, setback, longest_pause)
 
     def is_busy_with(self, kind: str) -> bool:
         with self._mutex:
@@ -144,7 +147,8 @@ class Jobs:
             self._setbacks = {key: setback for key, setback in self._setbacks.items() if key[1] in holders}
 
     def stop(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        for lane in list(self._lanes.values()):
+            lane.shutdown(wait=False, cancel_futures=True)
 
     def _run(self, key: tuple[str, str], job: Callable[[], bool], last: _Setback | None, longest_pause: float) -> None:
         done, problem = False, None

@@ -19,7 +19,7 @@ log = structlog.get_logger()
 
 # How often, and how many times, kubelet is asked whether it has taken a new list in, before it is sent again.
 CONFIRM_PAUSE, CONFIRM_TRIES = 0.05, 20
-LEFTOVER_PAUSE = 5.0
+LEFTOVER_PAUSE = REPEAT_SECONDS = 5.0
 # The longest that pods on their way, or a slow API server, may delay the shim's exit.
 CLOSING_SECONDS = 3.0
 
@@ -29,6 +29,7 @@ class NodeCounts:
         self._parts, self._send_lists_again = parts, send_lists_again
         self._listed: Mapping[str, LegacyResource] = {}
         self._unconfirmed = 0
+        self._last_edit: tuple[object, Node | None, float] = (None, None, 0.0)
 
     def aim_at(self, listed: Mapping[str, LegacyResource]) -> None:
         if listed != self._listed:
@@ -92,8 +93,13 @@ class NodeCounts:
         return {name for name, resource in listed.items() if known[name] >= healthy_ids_of(resource)}
 
     def _patch(self, capacity: Mapping[str, str | None], allocatable: Mapping[str, str | None]) -> None:
+        """The same edit to the same Node is not repeated at once: it is only our watch that is behind."""
+        edit, node, now = (capacity, allocatable), self._parts.node.get(), time.monotonic()
+        if edit == self._last_edit[0] and node is self._last_edit[1] and now < self._last_edit[2] + REPEAT_SECONDS:
+            return
         try:
             self._parts.node.patch_resources(capacity, allocatable)
+            self._last_edit = (edit, node, now)
         except DraGpuError as error:
             raise TemporaryError(
                 f"cannot patch the Node's status, so the scheduler hears of changes only from kubelet, up to 15 s "

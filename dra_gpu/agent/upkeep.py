@@ -12,14 +12,13 @@ from dra_gpu.agent.picture import Picture
 from dra_gpu.agent.reports import report
 from dra_gpu.broker import Conflict
 from dra_gpu.core.changes import as_seen_by
-from dra_gpu.core.claims import allocation_of, describe_holders
+from dra_gpu.core.claims import Allocation, allocation_of, describe_holders
 from dra_gpu.core.errors import DraGpuError
 from dra_gpu.core.holdings import Holding
 from dra_gpu.node.files import Signature, signature
 
 log = structlog.get_logger()
 
-JOB_THREADS = 16
 # A pause between tries never exceeds these: local questions are cheap, those to the API server are not.
 LOCAL_PAUSE, REPAIR_PAUSE, API_PAUSE = 0.5, 3.0, 30.0
 # Kubelet prepares and unprepares a claim itself; we step in only when it has had this long.
@@ -32,7 +31,7 @@ TIDY_SECONDS = 60.0
 
 class Upkeep:
     def __init__(self, parts: Parts) -> None:
-        self._parts, self.jobs = parts, Jobs(JOB_THREADS)
+        self._parts, self.jobs = parts, Jobs()
         self._in_place: dict[str, tuple[object, Signature | None]] = {}  # what each holder was last repaired for
         self._copied: dict[str, tuple[Holding, Signature | None]] = {}
         self._last: dict[str, Holding] = {}
@@ -73,7 +72,7 @@ class Upkeep:
 
     def _tend(self, holding: Holding, picture: Picture) -> bool:
         """True: something is about to happen to this holder."""
-        submit, pods = self.jobs.submit, self._parts.pods
+        submit, pods = partial(self.jobs.submit, lane=min(holding.gpu_uuids, default="")), self._parts.pods
         alive = any(map(self._is_alive, holding.pods))
         if self._copied.get(holding.id) != (copy := (holding, signature(self._parts.specs.copy_path(holding)))):
             submit("copy", holding.id, partial(self._restore_copy, *copy), REPAIR_PAUSE)
@@ -154,16 +153,21 @@ class Upkeep:
     def _sweep(self, holding: Holding) -> bool:
         if not all(map(self._parts.witness.is_over, holding.pods)):
             return False
-        if holding.api == "dra" and self._is_still_allocated(holding):
-            return False
+        if allocation := self._current_allocation(holding):
+            if allocation.is_recorded_by(holding):
+                return False
+            # Kubelet does not notice that a claim it has prepared was allocated anew, and starts the new pods on
+            # the old devices. So these count as users too.
+            holding = self._parts.broker.set_pods(holding, lambda pods: (*pods, *allocation.pods))
         self._release(holding)
         return True
 
-    def _is_still_allocated(self, holding: Holding) -> bool:
+    def _current_allocation(self, holding: Holding) -> Allocation | None:
         # A claim taken over from a force-deleted pod has no name.
-        claim = read_claim_of(self._parts, holding.namespace, holding.name) if holding.name else None
+        named = holding.api == "dra" and holding.name
+        claim = read_claim_of(self._parts, holding.namespace, holding.name) if named else None
         allocation = allocation_of(claim, self._parts.settings.node_name) if claim else None
-        return allocation is not None and allocation.claim.uid == holding.id and allocation.is_recorded_by(holding)
+        return allocation if allocation and allocation.claim.uid == holding.id and allocation.results else None
 
     def _release(self, holding: Holding) -> bool:
         """Only the holder as we judged it: a prepare may have revived it, or given it a new pod, meanwhile."""

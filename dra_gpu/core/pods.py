@@ -1,9 +1,11 @@
 """What the driver needs to know of a pod, and of its own Node."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from dra_gpu.core.errors import InputError
 from dra_gpu.core.quantity import parse_quantity
 
 LEGACY_PREFIX = "nvidia.com/"
@@ -46,10 +48,10 @@ def pod_from(pod: Mapping[str, Any]) -> Pod:
     ]
     containers = [*spec.get("initContainers", ()), *spec["containers"]]
     states = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
-    # Anybody can write the annotation, but only kubelet makes pods that a Node owns.
-    static = any(owner["kind"] == "Node" for owner in metadata.get("ownerReferences", ()))
+    # Anybody can write the annotation, but a static pod's UID has no dashes, so no other pod's can be borrowed.
+    static = re.fullmatch(r"[0-9a-f]{32}", metadata.get("annotations", {}).get(_STATIC_UID, ""))
     return Pod(
-        uid=(static and metadata.get("annotations", {}).get(_STATIC_UID)) or metadata["uid"],
+        uid=static[0] if static else metadata["uid"],
         namespace=metadata["namespace"],
         name=metadata["name"],
         claims=tuple(dict.fromkeys(r["resourceClaimName"] for r in references if r.get("resourceClaimName"))),
@@ -94,10 +96,18 @@ def _legacy_counts(spec: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
     most: dict[str, int] = {}
     for container, keeps in [*containers, *((each, True) for each in spec["containers"])]:
         for name, limit in container.get("resources", {}).get("limits", {}).items():
-            if name.startswith(LEGACY_PREFIX) and (count := int(parse_quantity(str(limit)))):
+            if name.startswith(LEGACY_PREFIX) and (count := _count(limit)):
                 most[name] = max(most.get(name, 0), kept.get(name, 0) + count)
                 kept[name] = kept.get(name, 0) + count * keeps
     return tuple(most.items())
+
+
+def _count(limit: object) -> int:
+    """One tenant's absurd number must not keep us from reading the node's pods. Kubelet will refuse that pod."""
+    try:
+        return int(parse_quantity(str(limit)))
+    except InputError:
+        return 0
 
 
 def _has_run_out(spec: Mapping[str, Any], status: Mapping[str, Any]) -> bool:

@@ -27,5 +27,10 @@ def runtime_support(name: str, version_text: str, cdi_setting: bool | None) -> R
             f"{description} has CDI turned off, so pods would start without their GPUs. Set enable_cdi = true under "
             '[plugins."io.containerd.grpc.v1.cri"] in its config.toml and restart containerd.'
         )
+    elif name == "docker":
+        no_cdi = (
+            f"cri-dockerd ({description}) may drop CDI devices, so pods would start without their GPUs. "
+            "Run kubelet on containerd or CRI-O."
+        )
     first_with_gids = {"containerd": (1, 7, 16), "cri-o": (1, 30, 0)}.get(name)
     return RuntimeSupport(description, no_cdi, bool(version and first_with_gids and version >= first_with_gids))

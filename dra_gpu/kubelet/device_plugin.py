@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -20,6 +21,8 @@ log = structlog.get_logger()
 
 SOCKET_PREFIX = "dra-gpu-"
 KUBELET_SOCKET = "kubelet.sock"
+# Kubelet opens its stream right after Register, unless an older plugin's exit has just made it drop us.
+STREAM_SECONDS = 5.0
 OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
 
 
@@ -42,7 +45,7 @@ class DevicePlugin:
         self._kubelet = folder / KUBELET_SOCKET
         self._kubelet_signature = signature(self._kubelet)
         self._offered, self._feed = resource, Feed(_device_list(resource))
-        self._ended, self._mutex = False, threading.Lock()
+        self._streaming, self._ended, self._mutex = False, False, threading.Lock()
         methods = {
             "GetDevicePluginOptions": lambda request, context: OPTIONS,
             "ListAndWatch": self._list_and_watch,
@@ -60,8 +63,11 @@ class DevicePlugin:
         except DraGpuError:
             self._server.stop()
             raise
+        self._stream_due = time.monotonic() + STREAM_SECONDS
 
     def is_serving(self) -> bool:
+        if not self._streaming and time.monotonic() > self._stream_due:
+            return False
         return not self._ended and self._server.is_in_place() and signature(self._kubelet) == self._kubelet_signature
 
     def offer(self, resource: LegacyResource) -> None:
@@ -80,6 +86,7 @@ class DevicePlugin:
         self._server.stop(grace=2)
 
     def _list_and_watch(self, request: api.Empty, context: grpc.ServicerContext) -> Iterator[api.ListAndWatchResponse]:
+        self._streaming = True
         try:
             yield from self._feed.follow(context)
         finally:

@@ -1,5 +1,6 @@
 """Read-only questions to the container runtime, which still knows a pod after kubelet has forgotten it."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from dra_gpu.core.runtimes import RuntimeSupport, runtime_support
 from dra_gpu.kubelet.api import cri_pb2 as cri
 from dra_gpu.kubelet.rpc import call
 from dra_gpu.node.files import Signature, signature
+from dra_gpu.node.injection.root import Root
 
 _SERVICE = cri.DESCRIPTOR.services_by_name["RuntimeService"]
 SECONDS = 3.0
@@ -27,13 +29,20 @@ USUAL_SOCKETS = (
 class Runtime:
     def __init__(self, host_root: Path, socket: Path | None) -> None:
         """`socket` is a path on the host."""
-        names = [str(socket).lstrip("/")] if socket else USUAL_SOCKETS
-        self.candidates = [host_root / name for name in names]
+        self._host, self._named = Root(host_root), socket
         self._socket: Path | None = None
+        self._unproven: Path | None = None
         self._support: tuple[Signature | None, RuntimeSupport] | None = None
+
+    @property
+    def candidates(self) -> list[Path]:
+        """/var/run is an absolute link on many hosts, which must be followed in the host's tree and not in ours."""
+        names = [str(self._named)] if self._named else USUAL_SOCKETS
+        return [self._host.here(self._host.resolve(name) or name) for name in names]
 
     def has_pod(self, pod_uid: str) -> bool:
         """Whether a container of the pod runs or could still start. TemporaryError: the runtime cannot be asked."""
+        self.socket(proven=True)
         labels = {POD_UID_LABEL: pod_uid}
         sandboxes = cri.ListPodSandboxRequest(filter=cri.PodSandboxFilter(label_selector=labels))
         if any(item.state == cri.SANDBOX_READY for item in self._call("ListPodSandbox", sandboxes).items):
@@ -44,7 +53,7 @@ class Runtime:
 
     def support(self) -> RuntimeSupport:
         """Asked again only after the runtime restarts, which replaces its socket."""
-        seen = signature(self.socket())
+        seen = signature(self._socket or self._unproven or self.socket())
         if self._support is None or self._support[0] != seen:
             version = self._call("Version", cri.VersionRequest())
             support = runtime_support(version.runtime_name, version.runtime_version, self.settings().get("enableCDI"))
@@ -59,28 +68,29 @@ class Runtime:
             return {}
         return settings if isinstance(settings, dict) else {}
 
-    def socket(self) -> Path:
-        if self._socket is None:
-            self._socket = self._find()
-        return self._socket
+    def socket(self, *, proven: bool = False) -> Path:
+        """Kubelet's runtime is the one with pods. Another would report every pod as gone.
 
-    def _call(self, name: str, request: Any) -> Any:
-        return call(self.socket(), _SERVICE, name, request, SECONDS)
-
-    def _find(self) -> Path:
-        """Kubelet's runtime is the one with pods. Another would report every pod as gone."""
-        answering = []
-        for socket in filter(Path.is_socket, self.candidates):
-            try:
+        On a node that has no pod yet, the only runtime there is will do unless it has to be `proven`.
+        """
+        if self._socket is not None:
+            return self._socket
+        sockets, states = list(filter(Path.is_socket, self.candidates)), {}
+        for socket in sockets:
+            with contextlib.suppress(TemporaryError):
                 pods = call(socket, _SERVICE, "ListPodSandbox", cri.ListPodSandboxRequest(), SECONDS).items
-            except TemporaryError:
-                continue
-            if any(pod.state == cri.SANDBOX_READY for pod in pods):
+                states[socket] = {pod.state for pod in pods}
+        for socket, seen in states.items():
+            if self._named or cri.SANDBOX_READY in seen or (seen and len(sockets) == 1):
+                self._socket = socket
                 return socket
-            answering.append(socket)
-        if len(answering) == 1 and sum(map(Path.is_socket, self.candidates)) == 1:
-            return answering[0]
+        if states and len(sockets) == 1 and not proven:
+            self._unproven = sockets[0]
+            return sockets[0]
         raise TemporaryError(
             f"kubelet's container runtime answers at none of {', '.join(map(str, self.candidates))}. "
             "Name its socket with --runtime-socket."
         )
+
+    def _call(self, name: str, request: Any) -> Any:
+        return call(self.socket(), _SERVICE, name, request, SECONDS)

@@ -83,11 +83,16 @@ def test_a_number_never_comes_to_mean_another_board():
     assert assign_numbers({}, [gpus.gpu(number=n, minor=None) for n in (0, 1)]) == stored
 
 
-def test_only_a_static_pod_goes_by_its_annotated_uid():
-    metadata = {"namespace": "n", "name": "p", "uid": "api", "annotations": {"kubernetes.io/config.mirror": "kubelet"}}
-    spec = {"containers": [{}]}
-    assert pod_from({"metadata": metadata, "spec": spec}).uid == "api"
-    assert pod_from({"metadata": metadata | {"ownerReferences": [{"kind": "Node"}]}, "spec": spec}).uid == "kubelet"
+@pytest.mark.parametrize(("written", "uid"), [("0f" * 16, "0f" * 16), ("5d1c2b3a-0000-4000-8000-000000000000", "own")])
+def test_a_static_pod_goes_by_its_annotated_uid_and_no_pod_can_borrow_anothers(written, uid):
+    metadata = {"namespace": "n", "name": "p", "uid": "own", "ownerReferences": [{"kind": "Node"}]}
+    annotations = {"annotations": {"kubernetes.io/config.mirror": written}}
+    assert pod_from({"metadata": metadata | annotations, "spec": {"containers": [{}]}}).uid == uid
+
+
+def test_a_pod_with_an_absurd_limit_can_be_read():
+    spec = {"containers": [{"resources": {"limits": {"nvidia.com/gpu": "1e1000002"}}}]}
+    assert pod_from({"metadata": {"namespace": "n", "name": "p", "uid": "u"}, "spec": spec}).legacy_counts == ()
 
 
 @pytest.mark.parametrize(
@@ -98,6 +103,7 @@ def test_only_a_static_pod_goes_by_its_annotated_uid():
         ("containerd", "1.7.24~ds1", False, "enable_cdi = true", True),
         ("containerd", "v2.1.4-k3s1", None, None, True),
         ("cri-o", "1.33.0", None, None, True),
+        ("docker", "28.2.2", None, "containerd or CRI-O", False),
         ("other", "unknown", None, None, False),
     ],
 )

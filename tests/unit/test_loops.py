@@ -35,11 +35,11 @@ def test_each_late_announcement_is_followed_by_a_signal():
 
 
 def test_a_stuck_job_is_not_started_twice_and_delays_no_other():
-    jobs, stuck, started = Jobs(2), threading.Event(), []
-    for _ in range(3):
-        jobs.submit("repair", "slow", lambda: started.append("slow") or stuck.wait(), NEVER)
-    jobs.submit("repair", "quick", lambda: started.append("quick") or True, NEVER)
+    jobs, stuck, started = Jobs(), threading.Event(), []
+    for number in [*range(50), *range(50)]:
+        jobs.submit("repair", f"slow-{number}", lambda: started.append("slow") or stuck.wait(), NEVER, "stuck GPU")
+    jobs.submit("repair", "quick", lambda: started.append("quick") or True, NEVER, "other GPU")
     wait_for(lambda: {"slow", "quick"} <= set(started), "both jobs")
     stuck.set()
     wait_for(lambda: not jobs.is_busy_with("repair"), "the jobs to end")
-    assert sorted(started) == ["quick", "slow"]
+    assert sorted(started) == ["quick", *["slow"] * 50]

@@ -18,7 +18,7 @@ from tests.unit.model.world import NODE, RESOURCE
 
 
 class JobsInLine:
-    def submit(self, kind, holder, job, longest_pause):
+    def submit(self, kind, holder, job, longest_pause, lane):
         with contextlib.suppress(DraGpuError):
             job()
 
