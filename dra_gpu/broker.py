@@ -94,8 +94,18 @@ class Broker:
                 self._on_change()
             return () if found.state == "reserved" else holders
 
-    def set_pods(self, holding: Holding, change: Callable[[tuple[str, ...]], Iterable[str]]) -> Holding:
-        return self._update(holding, lambda current: replace(current, pods=tuple(sorted(set(change(current.pods))))))
+    def set_pods(self, holding: Holding, change: Callable[[tuple[str, ...]], Iterable[str]]) -> None:
+        self._update(holding, lambda current: replace(current, pods=tuple(sorted(set(change(current.pods))))))
+
+    def wind_down(self, holding: Holding, more_pods: Iterable[str]) -> Holding:
+        """Begin a release that must also wait for these pods.
+
+        Kubelet does not notice that a claim it has prepared was allocated anew, and starts new pods on the old devices.
+        """
+        pods = set(more_pods)
+        return self._update(
+            holding, lambda now: replace(now, state="releasing", pods=tuple(sorted({*now.pods, *pods})))
+        )
 
     def identify(self, holding: Holding, pod_uid: str, namespace: str, name: str) -> None:
         """Say which pod a legacy answer went to."""

@@ -1,7 +1,7 @@
 """Claims: reserved when their pod is bound here, prepared and unprepared when kubelet asks."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -57,7 +57,7 @@ class Claims:
         parts, give_up = self._parts, min(deadline, time.monotonic() + WAIT_SECONDS)
         with _bound(claim), parts.metrics.request("prepare"):
             checked_id(claim.uid)
-            allocation = next((a for a in list(self._allocations.values()) if a.claim == claim and a.owner), None)
+            allocation = self._fixed_allocation(claim)
             while True:
                 seen = parts.changes.count
                 try:
@@ -89,6 +89,8 @@ class Claims:
                 if parts.ledger.is_complete() and parts.specs.is_foreign(unknown):
                     parts.specs.remove(unknown)
                 return
+            if unrecorded := self._unrecorded_users(claim, holding):
+                holding = parts.broker.wind_down(holding, unrecorded)
             log.info("unprepared", freed=parts.broker.release(holding, parts.witness.may_be_running))
 
     def reserve_for_bound_pods(self) -> float | None:
@@ -119,6 +121,21 @@ class Claims:
                 if claim and (allocation := allocation_of(claim, self._parts.settings.node_name)):
                     self._adopt(allocation)
         self._settled = set()
+
+    def _fixed_allocation(self, claim: ClaimRef) -> Allocation | None:
+        """Of a claim that was generated for one pod, if it has been read."""
+        return next((each for each in list(self._allocations.values()) if each.claim == claim and each.owner), None)
+
+    def _unrecorded_users(self, claim: ClaimRef, holding: Holding) -> list[str]:
+        """Pods that kubelet has started on the claim without asking us. The watch may not have shown them yet."""
+        if not holding.pods or self._fixed_allocation(claim):
+            return []
+        try:
+            pods: Mapping[str, Pod] = self._parts.pods.read_afresh()
+        except TemporaryError:
+            pods = self._parts.pods.by_uid or {}
+        naming = (pod.uid for pod in pods.values() if pod.namespace == claim.namespace and claim.name in pod.claims)
+        return [uid for uid in naming if uid not in holding.pods and self._parts.witness.has_sandbox(uid)]
 
     def _settle(self, pod: Pod, name: str) -> bool:
         parts = self._parts

@@ -156,9 +156,7 @@ class Upkeep:
         if allocation := self._current_allocation(holding):
             if allocation.is_recorded_by(holding):
                 return False
-            # Kubelet does not notice that a claim it has prepared was allocated anew, and starts the new pods on
-            # the old devices. So these count as users too.
-            holding = self._parts.broker.set_pods(holding, lambda pods: (*pods, *allocation.pods))
+            holding = self._parts.broker.wind_down(holding, allocation.pods)
         self._release(holding)
         return True
 

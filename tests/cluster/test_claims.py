@@ -135,3 +135,20 @@ def test_a_force_deleted_pod_keeps_its_gpu_until_its_container_is_gone(start_dri
     namespace.delete("first", force=True)
     assert namespace.wait_ended("second")["status"]["phase"] == "Succeeded"
     assert_nothing_is_left(namespace, node)
+
+
+def test_a_gpu_stays_held_for_a_pod_that_kubelet_starts_on_a_claims_old_allocation(start_driver, namespace, node):
+    driver = start_driver("h100:2")
+    namespace.run(claim_pod("in-the-way"))
+    old_gpus = namespace.gpus_in(namespace.run(claim("reused"), pod("first", claims=["reused"])))
+    namespace.delete("in-the-way")
+
+    with driver.frozen():  # so that kubelet cannot finish with the first pod
+        namespace.delete("first", force=True)
+        wait_for(lambda: not namespace.get("resourceclaims", "reused")["status"].get("allocation"), "deallocation")
+        second = namespace.run(pod("second", claims=["reused"]))
+    assert namespace.gpus_in(second) == old_gpus != minors(namespace.allocated(second))
+
+    wait_for(lambda: f"gpu-{old_gpus[0]}" not in node.devices(), "the GPU in use to be hidden")
+    assert any(second["metadata"]["uid"] in record.read_text() for record in node.holders())
+    assert_nothing_is_left(namespace, node)
