@@ -7,11 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 
 import click
-from rich.console import Console
-from rich.live import Live
 
 from dra_gpu.cli.kubectl_options import Target, kubectl_options
-from dra_gpu.cli.terminal import Line, columns, printable, segments, show, show_data
+from dra_gpu.cli.terminal import Line, columns, printable, show, show_data
 from dra_gpu.cluster.client import ApiError, Json
 from dra_gpu.cluster.survey import Survey
 from dra_gpu.explain.findings import counted
@@ -47,13 +45,10 @@ def command(watch: bool, target: Target, output: str) -> None:
         _print(read(), output)
         return
     with contextlib.suppress(KeyboardInterrupt):
-        if output == "table" and Console().is_terminal:
-            with Live(auto_refresh=False) as live:
-                for state in _changes(read):
-                    live.update(segments(_lines(state)), refresh=True)
-        else:
-            for state in _changes(read):
-                _print(state, output)
+        for state in _changes(read):
+            if output == "table":
+                click.clear()  # does nothing unless the output is a terminal
+            _print(state, output)
 
 
 def _changes(read: Callable[[], State]) -> Iterator[State]:
@@ -117,7 +112,13 @@ def _lettered(gpu: GpuUsage) -> list[tuple[str, Part]]:
 
 def _rows(node: str, gpu: GpuUsage) -> Iterator[Line]:
     health = (",".join(dict.fromkeys(fault["kind"] for fault in gpu.faults)), "red") if gpu.faults else ("ok", "green")
-    lead = [(node, ""), (gpu.name, ""), (gpu.product or "", ""), health, (f"[{bar(gpu)}]", "cyan")]
+    lead = [
+        (node, ""),
+        (gpu.name, ""),
+        ((gpu.product or "").removeprefix("NVIDIA "), ""),
+        health,
+        (f"[{bar(gpu)}]", "cyan"),
+    ]
     admins = [(" ", part) for part in gpu.parts if part.holder and part.holder.admin]
     for letter, part in _lettered(gpu) + admins:
         assert part.holder

@@ -39,7 +39,7 @@ def columns(rows: Sequence[Line], right: Iterable[int] = (), indent: str = "") -
     return lines
 
 
-def segments(lines: Iterable[Line]) -> Segments:
+def _segments(lines: Iterable[Line]) -> Segments:
     pieces = []
     for line in lines:
         pieces += [Segment(printable(text), Style.parse(style) if style else None) for text, style in line]
@@ -50,7 +50,7 @@ def segments(lines: Iterable[Line]) -> Segments:
 def show(lines: Iterable[Line]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # under an ASCII locale
-    Console().print(segments(lines), soft_wrap=True)
+    Console().print(_segments(lines), soft_wrap=True)
 
 
 def show_data(data: object, output: str) -> None:

@@ -215,10 +215,10 @@ class Placement:
             return kept
 
         constraints = [c for c in funnel.claim.constraints if c.binds(funnel.request)] if funnel.claim else []
-        if searched and (constraints or not nodes <= self._roomy.keys()):
+        if searched and nodes and (constraints or not nodes <= self._roomy.keys()):
             step = "constraints" if constraints else "all together"
             nodes = add(step, nodes & self._roomy.keys(), some(constraints))
-        if self._nodes:
+        if self._nodes and nodes:
             taints = {node: self._taints(node) for node in sorted(nodes)}
             nodes = add("node taints", {n for n in nodes if not taints[n]}, some(t for n in taints for t in taints[n]))
             unmet = some(filter(None, map(self._unmet, sorted(nodes))), 1)

@@ -35,8 +35,8 @@ def scarce(stock: Stock, limits: Limits, funnel: Funnel, step: Step, nodes: Coll
         return _unhealthy(limits, funnel.request, lack, node, dropped)
     fewer = f", or ask for {left}" if left else ""
     if step.kind == "counters":
-        summary = f"{lack}: the others overlap what {some(neighbours(stock, dropped))} holds."
-        return Cause("counters", summary, f"Wait for that to end{fewer}.{_what_fits(stock, funnel, nodes)}")
+        summary = f"{lack}. Parts of the other GPUs are held by {some(neighbours(stock, dropped))}."
+        return Cause("counters", summary, f"Wait for a holder to end{fewer}.{_what_fits(stock, funnel, nodes)}")
     names = holders(stock, dropped) if funnel.claim else limits.holders(funnel.request.name, [node])
     summary = f"{lack}. In use by {some(names) or 'pods that we cannot see'}."
     return Cause("in-use", summary, f"Wait for a holder to end{fewer}.{_what_fits(stock, funnel, nodes)}")

@@ -134,7 +134,7 @@ def busy_cluster():
 
 def test_status_draws_each_gpu(run):
     lines = [" ".join(line.split()) for line in run("status", cluster=busy_cluster()).stdout.splitlines()]
-    assert [line.replace(" NVIDIA H100 80GB HBM3", "") for line in lines[1:9]] == [
+    assert [line.replace(" H100 80GB HBM3", "") for line in lines[1:9]] == [
         "a gpu-0 xid [........]",
         "a gpu-1 ok [.a..bbbb] a 1g.10gb dra other/small",
         "b 3g.40gb dra team/big",
