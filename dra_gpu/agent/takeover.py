@@ -146,7 +146,8 @@ class Takeover:
         text = read_spec(self._plugin_spec.path) if wanted else ""
         if wanted and STAND_IN_MARK not in text and serves_all(text, boards, inventory):
             return
-        common, devices = ContainerEdits(env=(STAND_IN_MARK,)), {}
+        common = ContainerEdits(env=(STAND_IN_MARK,))
+        devices: dict[str, ContainerEdits] = {}
         for name, holding in sorted(wanted.items()):
             # A partition that cannot be found is held as its whole board, which its pod must not be given.
             if name.startswith("GPU-") or holding.grants[0].portion.partition:

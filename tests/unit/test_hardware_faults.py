@@ -137,6 +137,16 @@ def test_a_session_that_will_not_open_is_blamed_on_no_gpu(rig):
     assert rig.faults() == {0: {"driver-unavailable"}, 1: {"driver-unavailable"}}
 
 
+def test_one_stuck_session_is_enough_to_withdraw_the_gpus_until_another_opens(rig):
+    hardware = rig.create("l4:2").start(IMPATIENT)
+    rig.until_watched(0, 1)
+    control.hang(rig.sim, call="nvmlInit", times=1)
+    hardware.let_go(frozenset(rig.uuids[:1]))
+    wait_for(lambda: any("nvmlInitWithFlags does not return" in (state.problem or "") for state in rig.seen))
+    rig.until_faults({})
+    rig.until_watched(1)
+
+
 def test_a_gpu_that_hangs_at_its_first_sight_is_added_once_it_answers(rig):
     control.hang(rig.create("l4:2").sim, gpu=0)
     hardware = rig.start(IMPATIENT)

@@ -9,13 +9,13 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import structlog
 
 from dra_gpu.node.gpus import host
-from dra_gpu.node.gpus.child import Child, News, RequestError
+from dra_gpu.node.gpus.child import CHECK_THE_DRIVER, Child, News, RequestError
 from dra_gpu.node.gpus.records import Records
 from dra_gpu.node.gpus.survey import survey
 from dra_gpu.node.machine import Machine
@@ -265,10 +265,19 @@ class Supervisor:
             self._doubt = True
         self._wake.set()
 
+    def _note_stuck_session(self, call: SlowCall) -> None:
+        """No GPU is being watched, and a survey would take as long again to find that out."""
+        with self._records.changing() as picture:
+            if picture.survey:
+                problem = f"{call.failure().message}. {CHECK_THE_DRIVER}"
+                picture.take_survey(replace(picture.survey, at=time.monotonic(), problem=problem), driver_changed=False)
+
     def _on_news(self, child: Child, news: News) -> None:
         if isinstance(news, SlowCall):
             gpu = news.target.name if news.target else None
             log.warning("an NVML call has not returned", call=news.call, gpu=gpu, seconds=round(news.seconds))
+            if news.stuck and news.target is None and child is self._resident:
+                self._note_stuck_session(news)
             if not (news.stuck and news.target and news.target.uuid):
                 return
             news = Report(news.target.uuid, time.monotonic(), failure=news.failure())
