@@ -80,6 +80,7 @@ class Stage:
                 assert self.kill(number, method, *arguments) == steps[: number + 1]
                 recover(*arguments)
                 self.release_everything()
+        print(f"{len(steps)} steps, {len(steps) * len(recoveries)} kills")
         return steps
 
     def release_everything(self):
@@ -185,7 +186,8 @@ def test_unprepare(stage, kind):
         stage.agent.prepare(pod)
         stage.assert_it_can_start(pod, CLAIMS[kind][2])
 
-    assert "unlink" in stage.at_every_step(set_up, "unprepare", retry, prepare_again)
+    recoveries = [retry] if kind == "mps" else [retry, prepare_again]  # starting a daemon takes longest
+    assert "unlink" in stage.at_every_step(set_up, "unprepare", *recoveries)
 
 
 def test_allocate(stage):

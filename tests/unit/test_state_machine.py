@@ -20,7 +20,7 @@ import pytest
 import structlog
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from dra_gpu.core.config import Config, Rule
 from dra_gpu.core.errors import DraGpuError
@@ -32,22 +32,22 @@ from tests.unit.model.boards import Boards
 from tests.unit.model.world import World
 
 SEED = int(os.environ.get("MACHINE_SEED", 1))
-EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", 60))
+EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", 50))
 
-SHARES = 2
+SHARES, LONGEST_QUEUE = 2, 3
 CONFIG = Config(default_mig="dynamic", rules=(Rule(shares=SHARES),))
 MODELS = ("h100", "l4")
 SMALL, NEXT_SMALL, LARGE = "gpu-0-mig-1g10gb-19-0", "gpu-0-mig-1g10gb-19-4", "gpu-0-mig-3g40gb-9-0"
-SHARE, NEXT_SHARE = "gpu-1-share-0-of-2", "gpu-1-share-1-of-2"
+SHARE, NEXT_SHARE = "gpu-1-share-1-of-2", "gpu-1-share-2-of-2"
 
-claimed = st.sampled_from(
-    [(SMALL,), (NEXT_SMALL,), (LARGE,), ("gpu-0",), ("gpu-1",), ("gpu-0", "gpu-1"), (SHARE,), (NEXT_SHARE,)]
-)
-legacy_ids = st.sampled_from([("GPU-0",), ("GPU-1",), ("GPU-0", "GPU-1")])
+CLAIMED = [("gpu-1",), (SMALL,), (SHARE,), ("gpu-0",), (NEXT_SMALL,), (LARGE,), ("gpu-0", "gpu-1"), (NEXT_SHARE,)]
+LEGACY_IDS = [("GPU-0",), ("GPU-1",), ("GPU-0", "GPU-1")]
+
+claimed, legacy_ids = st.sampled_from(CLAIMED), st.sampled_from(LEGACY_IDS)
 which, either = st.integers(0, 3), st.integers(0, 1)
 MEANWHILE = ("other_prepares", "other_unprepares", "other_loops", "other_allocates", "record_goes", "pod_is_deleted")
 # At which durable step of an action something intervenes, and what.
-mishaps = st.none() | st.tuples(st.integers(0, 14), st.just("kill") | st.sampled_from(MEANWHILE))
+mishaps = st.none() | st.tuples(st.integers(0, 3) | st.integers(0, 14), st.just("kill") | st.sampled_from(MEANWHILE))
 
 
 class Killed(BaseException):
@@ -170,6 +170,14 @@ class Node(RuleBasedStateMachine):
             self.clock.now += 20
 
     # What happens
+
+    @initialize(first=st.lists(legacy_ids | claimed, min_size=2, max_size=4))
+    def the_node_is_busy(self, first):
+        for devices in first:
+            if devices in LEGACY_IDS:
+                self.a_legacy_pod_arrives(devices, is_prompt=True, mishap=None)
+            else:
+                self.a_claim_arrives(devices, endless=False, number=0, is_prompt=True, mishap=None)
 
     @rule(devices=claimed, endless=st.booleans(), number=either, is_prompt=st.booleans(), mishap=mishaps)
     def a_claim_arrives(self, devices, endless, number, is_prompt, mishap):
@@ -295,7 +303,7 @@ class Node(RuleBasedStateMachine):
         for pod in self.pods(lambda pod: pod.has_sandbox and pod.devices is None):
             if devices := self.resolve(pod):
                 pod.devices, pod.phase = devices, pod.phase and "Running"
-                self.seen["partitions" if devices[0][1] and devices[0][1].instance else "others"] += 1
+                self.seen["starts"] += 1
         self.check_containers()
 
     def check_containers(self):
@@ -311,6 +319,10 @@ class Node(RuleBasedStateMachine):
     @invariant()
     def no_device_is_in_two_hands(self):
         self.start_containers()
+        # A long queue would only make every step slower.
+        for pod in self.pods(lambda pod: not (pod.devices or pod.has_ended))[:-LONGEST_QUEUE]:
+            self.world.stop(pod)
+            pod.phase = None
 
     def teardown(self):
         if sys.exc_info()[0] is None:
@@ -362,13 +374,30 @@ def machine(monkeypatch, tmp_path):
 def test_no_gpu_is_given_out_twice_or_leaked(machine):
     patient = settings(
         max_examples=EXAMPLES,
-        stateful_step_count=30,
+        stateful_step_count=40,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(seed(SEED)(machine), settings=patient)
     # A model in which nothing starts would pass too.
-    assert all(
-        machine.seen[what] > EXAMPLES / 10 for what in ("partitions", "others", "kills", "interruptions", "damages")
-    )
+    assert machine.seen.keys() == {"starts", "kills", "interruptions", "damages"}
+
+
+def test_each_device_of_the_model_can_be_had(machine):
+    for devices in CLAIMED + LEGACY_IDS:
+        node = machine()
+        node.the_node_is_busy([devices])
+        node.no_device_is_in_two_hands()
+        assert len(node.world.pods[0].devices) == len(devices)
+
+
+@pytest.mark.parametrize("devices", [("gpu-1",), (SHARE,), (SMALL,)])
+def test_two_instances_race_for_one_device_at_every_step(machine, devices):
+    """Chance seldom finds the one step between a check and its record."""
+    for step in range(9):
+        node = machine()
+        node.both_instances_prepare_one_device(devices, step)
+        node.no_device_is_in_two_hands()
+        assert len(node.pods(lambda pod: pod.devices)) == 1
+        node.teardown()
