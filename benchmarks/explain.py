@@ -30,12 +30,12 @@ SAME_ROOT = [{"matchAttribute": "resource.kubernetes.io/pcieRoot"}]
 DRA_GPU = (sys.executable, "-m", "dra_gpu")
 # Each with a piece of its right answer.
 COMMANDS = {
-    "kubectl get": (("kubectl", "get", "nodes,resourceslices,resourceclaims", "-A", "-o", "json"), "node-999"),
-    "explain, fits": ((*DRA_GPU, "explain", "fits"), "999 other nodes"),
+    "kubectl get": (("kubectl", "get", "nodes,resourceslices,resourceclaims", "-A", "-o", "json"), f"node-{NODES - 1}"),
+    "explain, fits": ((*DRA_GPU, "explain", "fits"), f"{NODES - 1} other nodes"),
     "explain, in use": ((*DRA_GPU, "explain", "in-use"), "In use by"),
     "explain, constraint": ((*DRA_GPU, "explain", "constraint"), "meets matchAttribute"),
-    "status": ((*DRA_GPU, "status"), "8000 GPUs on 1000 nodes: 4000 in use"),
-    "status -o json": ((*DRA_GPU, "status", "-o", "json"), "node-999"),
+    "status": ((*DRA_GPU, "status"), f"on {NODES} nodes: {NODES * HELD_PER_NODE} in use"),
+    "status -o json": ((*DRA_GPU, "status", "-o", "json"), f"node-{NODES - 1}"),
 }
 
 

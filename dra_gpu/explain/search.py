@@ -102,7 +102,7 @@ class Search:
             return self._serve(position + 1)
         self._budget.spend(len(devices))
         picks = [Pick(self._slots[position][0], request, device) for device in devices]
-        for pick, rest in self._as_scheduler(picks) if self._leaky else self._combinations(picks, count):
+        for pick, rest in self._as_scheduler(request, picks) if self._leaky else self._combinations(picks, count):
             self._charge(pick.device, 1)
             self._picks.append(pick)
             self._on_device[pick.device].append(pick)
@@ -119,10 +119,10 @@ class Search:
         for index in range(len(picks) - count + 1):
             yield picks[index], [pick.device for pick in picks[index + 1 :]]
 
-    def _as_scheduler(self, picks: list[Pick]) -> Iterator[tuple[Pick, list[Device]]]:
-        devices, takes_all = [pick.device for pick in picks], picks[0].request.count is None
+    def _as_scheduler(self, request: Request, picks: list[Pick]) -> Iterator[tuple[Pick, list[Device]]]:
+        devices, takes_all = [pick.device for pick in picks], request.count is None
         for pick in picks[:1] if takes_all else picks:
-            device, request = pick.device, pick.request
+            device = pick.device
             if (device.users and not (request.admin or device.shared)) or not self._is_free(pick):
                 continue
             if untolerated(device.taints, request.tolerations):

@@ -214,7 +214,7 @@ def _strings() -> None:
     define(".startsWith", "string, string -> bool", str.startswith)
     define(".endsWith", "string, string -> bool", str.endswith)
     for name in ("matches", ".matches"):
-        define(name, "string, string -> bool", lambda text, pattern: bool(strings.regex(pattern).search(text)))
+        define(name, "string, string -> bool", strings.matches)
     define(".find", "string, string -> string", lambda text, pattern: "".join(strings.find_all(text, pattern, 1)))
     define(".findAll", "string, string | string, string, int -> list<string>", strings.find_all)
     define(".charAt", "string, int -> string", strings.char_at)

@@ -31,6 +31,11 @@ def require_length(length: int) -> None:
         raise Unsupported(f"it builds a value longer than {MAX_LENGTH}")
 
 
+@functools.lru_cache(maxsize=128)
+def matches(text: str, pattern: str) -> bool:
+    return bool(regex(pattern).search(text))
+
+
 def find_all(text: str, pattern: str, limit: int = -1) -> list[str]:
     found, end = [], -1
     for match in regex(pattern).finditer(text):

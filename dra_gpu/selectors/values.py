@@ -1,5 +1,6 @@
 """CEL's values. Those not defined here are Python's own: int, float, bool, str, bytes, None, list and mappings."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -48,6 +49,7 @@ class Quantity:
     plain: bool  # Kubernetes calls a quantity an integer only if it was written as a short whole number
 
     @classmethod
+    @functools.lru_cache(maxsize=128)
     def parse(cls, text: str) -> "Quantity":
         parts = re.fullmatch(r"[+-]?0*([0-9]*)(?:\.([0-9]*))?([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+|)", text[:200])
         if not text or not parts:
@@ -78,6 +80,7 @@ class Semver:
     prerelease: tuple[str, ...]
 
     @classmethod
+    @functools.lru_cache(maxsize=128)
     def parse(cls, text: str, lenient: bool = False) -> "Semver":
         if lenient:
             parts = [re.sub(r"^0+(?=[0-9])", "", part) for part in text.removeprefix("v").split(".", 2)]

@@ -197,6 +197,11 @@ def test_all_against_a_constraint_ends_the_attempt_although_an_alternative_fits(
     says(found, "constraint", "a/gpu-1 breaks")
 
 
+def test_an_alternative_without_any_device_is_passed_over():
+    wanted = first_available(alternative("share", SHARE), alternative("part", MIG))
+    says(judge(claim("c", wanted, constraints=SAME_GPU), gpu_node(gpus.node("h100:1", gpus.DYNAMIC))), "fits")
+
+
 def test_v1beta1_claims_and_slices():
     old = claim("c", alternative("gpu", count=2, where=expand("@.brand == 'Nvidia'")))
     says(judge(old, gpu_node(features=Features(api_version="v1beta1"))), "fits", "gpu-0, gpu-1")
