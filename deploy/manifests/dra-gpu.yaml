@@ -333,6 +333,13 @@ spec:
     - expression: request.operation != 'CREATE' || request.dryRun || variables.spec.pool.name == variables.node
       messageExpression: "'this token may add slices only to the pool ' + variables.node"
       reason: Forbidden
+    # Taking the name of another node's slice would keep that node from publishing. Very long names are hashed.
+    - expression: >-
+        request.operation != 'CREATE' || size(variables.node) > 232
+        || !object.metadata.name.matches('^[0-9a-f]{5}-gpu[.]nvidia[.]com-')
+        || object.metadata.name.substring(21) == variables.node
+      message: this token may not take the name of another node's slice
+      reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

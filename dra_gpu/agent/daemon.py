@@ -68,7 +68,7 @@ def assemble(settings: Settings, machine: Machine, hardware: Hardware, changes: 
     )
     nvidia = NvidiaCheckpoint(settings.state_folder, settings.node_name, machine)
     names = Names(settings.state_folder, locks, lambda: (*nvidia.named_boards(), *ledger.read()))
-    observer = Observer(machine, hardware, ledger, names)
+    observer = Observer(machine, hardware, ledger, names, specs)
     fitter = Fitter(machine, hardware, MpsControl(settings.state_folder / "mps"), Injector(machine, hooks="none"))
     pods = OwnPods(client, settings.node_name, changes.announce)
     host, pods_folder = Root(machine.host_root), str(settings.plugins_folder.with_name("pods"))

@@ -20,6 +20,7 @@ from dra_gpu.node.hardware import Hardware, HardwareState
 from dra_gpu.node.ledger import Ledger
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.names import Names
+from dra_gpu.node.specs import Specs
 from dra_gpu.rules import policies
 
 NO_GPUS = Inventory("", None, ())
@@ -75,7 +76,8 @@ class Picture:
 class Observer:
     """The loops that learn the config, the features, the runtime and the closures store them here."""
 
-    def __init__(self, machine: Machine, hardware: Hardware, ledger: Ledger, names: Names) -> None:
+    def __init__(self, machine: Machine, hardware: Hardware, ledger: Ledger, names: Names, specs: Specs) -> None:
+        self._specs = specs
         self._machine, self._hardware, self._ledger, self._names = machine, hardware, ledger, names
         self._mutex = threading.Lock()
         self._last: tuple[object, Picture] | None = None
@@ -101,7 +103,10 @@ class Observer:
             departed = self._departures.recent(holdings, time.monotonic()) if config.legacy_mode == "shim" else ()
             inputs = (before, hardware, holdings, departed, config, features, runtime, closures, refused_modes)
             if self._last is None or self._last[0] != inputs:
-                inventory = as_administered(hardware.inventory or NO_GPUS, before + holdings, self._machine.boot_id())
+                copies = () if self._ledger.is_complete() else tuple(self._specs.recorded())  # of lost records
+                inventory = as_administered(
+                    hardware.inventory or NO_GPUS, before + holdings + copies, self._machine.boot_id()
+                )
                 numbers = self._names.numbers(inventory.gpus)
                 by_gpu, warnings = self._policies_for(config, inventory, numbers)
                 faults = hardware.faults + _closed(inventory, closures)

@@ -107,7 +107,9 @@ class Surroundings:
                 f"the disk that holds {folder} is full. Free some space; GPUs are withdrawn until then."
             )
         hardware = parts.hardware.state()
-        if hardware and hardware.inventory and hardware.inventory.gpus and not hardware.problem:
+        # Looking loads nvidia-uvm, which an administrator who has cordoned the node may be unloading.
+        cordoned = (node := parts.node.get()) is not None and node.cordoned
+        if hardware and hardware.inventory and hardware.inventory.gpus and not (hardware.problem or cordoned):
             try:
                 parts.fitter.find_driver_files()
             except DraGpuError as error:

@@ -85,6 +85,7 @@ class Session:
         self.library_version = store.node().driver_version
         self._lock = threading.RLock()
         self._count = 0
+        self.attached_all = False
         self._driver_loads = 0
         self._addresses: dict[Reference, int] = {}
         self._references: dict[int, Reference] = {}
@@ -100,7 +101,8 @@ class Session:
                 self.close()
                 self._driver_loads = node.driver_loads
             self._count += 1
-        if not flags & NO_ATTACH:
+        self.attached_all = not flags & NO_ATTACH
+        if self.attached_all:
             for board in node.present:
                 self.attach(board.uuid)
 

@@ -99,6 +99,8 @@ class Node:
     processor: str  # x86_64 or aarch64
     clique: str | None = None  # <cluster UUID>.<clique ID>
     driver_loaded: bool = True
+    lists_unattached: bool = True  # False: after an init with NO_ATTACH, the count of GPUs is 0
+    fabric_ready: bool = True
     driver_loads: int = 1  # a session dies when this changes
     faults: tuple[CallFault, ...] = ()
 

@@ -106,6 +106,7 @@ def check_slices(cluster, driver):
     assert only_own in refusal(driver.create, resource_slice(api, node, nodeName=None, allNodes=True))
     assert "slices of gpu.nvidia.com" in refusal(driver.create, resource_slice(api, node, driver="nic.example.com"))
     assert "only to the pool" in refusal(driver.create, resource_slice(api, OTHER, nodeName=node))
+    assert "take the name" in refusal(driver.create, resource_slice(api, node, f"00000-gpu.nvidia.com-{OTHER}"))
     assert "node (none)" in refusal(api.with_token(token_for(api)).create, resource_slice(api, node))
     assert api.get("resourceslices", "foreign") == foreign
 

@@ -39,6 +39,30 @@ def test_a_fatal_xid_costs_one_gpu_until_it_is_reset(rig, xid, kinds):
     rig.until_watched(0, 1)
 
 
+def test_a_reset_succeeds_on_a_driver_that_opens_every_gpu_or_none(rig):
+    control.set_lists_unattached(rig.create("h100:3").sim, False)
+    rig.start()
+    rig.until_watched(0, 1, 2)
+    control.xid(rig.sim, 1, 119)
+    rig.until_faults({1: {"xid", "reset-required"}})
+    control.lose(rig.sim, 2)
+    rig.until_faults({1: {"xid", "reset-required"}, 2: {"gpu-lost"}})
+    for minor in 1, 2:
+        control.reset(rig.sim, minor, patience=90)
+    rig.until_faults({})
+    rig.until_watched(0, 1, 2)
+
+
+def test_a_clique_shows_once_the_fabric_has_registered_the_gpu(rig):
+    clique = "0f0f0f0f-0f0f-0f0f-0f0f-0f0f0f0f0f0f.7"
+    control.set_fabric_ready(rig.create("h100:1", clique=clique).sim, False)
+    hardware = rig.start()
+    rig.until_watched(0)
+    assert hardware.state().inventory.gpus[0].clique is None
+    control.set_fabric_ready(rig.sim, True)
+    wait_for(lambda: hardware.state().inventory.gpus[0].clique == clique, "the clique")
+
+
 def test_a_reset_right_after_the_xid_is_not_missed(rig):
     rig.create("h100:1").start()
     rig.until_watched(0)

@@ -339,6 +339,9 @@ def test_uvm_is_loaded_or_its_absence_explained(node):
         node.common()
     node.put("/usr/bin/nvidia-modprobe", f'#!/bin/sh\n[ "$*" = "-u -c=0" ] && echo "508 nvidia-uvm" > {devices}\n')
     assert "nvidia-uvm is not loaded" in Injector(node.machine).describe()["problem"]
+    with pytest.raises(TemporaryError, match="nvidia-uvm"):  # not while the kernel driver itself is unloaded
+        node.common()
+    node.put("/driver/nvidia/version", "NVRM version", node.machine.proc)
     assert numbers(node.common()) == {
         "/dev/nvidiactl": (195, 255),
         "/dev/nvidia-uvm": (508, 0),

@@ -20,7 +20,7 @@ mig:
 mps:
   enabled: false
   resources:
-    requests: {cpu: 10m, memory: 64Mi}
+    requests: {cpu: 100m, memory: 64Mi}
 config:
   map: {}
   name: ""

@@ -2,7 +2,8 @@
 
 One resident child watches the sound GPUs. NVML cannot close a single GPU, reload its library or cancel a call, so all
 three are done one way: a new resident takes over, and the old one ends once its requests are answered. A GPU that the
-resident must not hold is reached through a child that lives for one request.
+resident must not hold is reached through a child that lives for one request. Where a session opens every GPU or none,
+there is no resident for as long as any GPU must be left alone.
 """
 
 import threading
@@ -42,6 +43,10 @@ class _Probing:
     since: float
     last: float
     child: Child | None = None
+
+    def due(self, now: float, fastest: float, returns_at: float | None) -> float:
+        due = self.last + min(max((now - self.since) / 10, fastest), SLOWEST_PROBE * fastest)
+        return min(due, returns_at) if returns_at is not None and returns_at > self.last else due
 
 
 class Supervisor:
@@ -154,13 +159,15 @@ class Supervisor:
             unsettled = self._doubt or not usable
             expecting = unsettled and picture.survey is not None and picture.survey.nvidia_present
             incomplete = picture.incomplete
+            hands_off = picture.survey is not None and picture.survey.opens_all and sound != targets.keys()
         if self._surveyor is None:
             longest = LONGEST_BACK_OFF_POLLS if expecting else LONGEST_IDLE_BACK_OFF_POLLS
             self._consider_survey(fingerprint, unsettled or incomplete, longest * self._limits.poll, now)
-        self._tend_resident({uuid: targets[uuid] for uuid in sound - self._let_go}, now)
+        watched = set() if hands_off else sound
+        self._tend_resident({uuid: targets[uuid] for uuid in watched - self._let_go}, now)
         self._end_outgoing(now)
-        ailing = [uuid for uuid in targets.keys() - sound if uuid in faulty or uuid not in self._let_go]
-        return self._tend_probes({uuid: (targets[uuid], faulty.get(uuid)) for uuid in ailing}, now)
+        probed = [uuid for uuid in targets.keys() - watched if uuid in faulty or uuid not in self._let_go]
+        return self._tend_probes({uuid: (targets[uuid], faulty.get(uuid)) for uuid in probed}, now, together=hands_off)
 
     def _consider_survey(self, fingerprint: tuple[object, ...], needed: bool, longest: float, now: float) -> None:
         if sum(child.ended and child.stuck for child in self._children) >= MAX_UNKILLABLE:
@@ -233,23 +240,26 @@ class Supervisor:
                 del self._outgoing[child]
                 child.close()
 
-    def _tend_probes(self, ailing: dict[str, tuple[Target, float | None]], now: float) -> float:
-        self._probing = {uuid: self._probing.get(uuid) or _Probing(now, now) for uuid in ailing}
+    def _tend_probes(self, probed: dict[str, tuple[Target, float | None]], now: float, *, together: bool) -> float:
+        """`together`: in one child, and with a full gap after it has ended, in which no GPU is open."""
+        self._probing = {uuid: self._probing.get(uuid) or _Probing(now, now) for uuid in probed}
         settled = self._resident and not self._doubt
         pause, fastest = self._limits.poll * (SETTLED_POLLS if settled else 1), self._limits.probe
-        for uuid, (target, returns_at) in ailing.items():
-            probing = self._probing[uuid]
-            if self._doubt or (probing.child and not probing.child.gone):
+        for group in [list(probed)] if together and probed else [[uuid] for uuid in probed]:
+            probings = {uuid: self._probing[uuid] for uuid in group}
+            if self._doubt or any(probing.child and not probing.child.gone for probing in probings.values()):
+                for probing in probings.values() if together else ():
+                    probing.last = now
                 continue
-            due = probing.last + min(max((now - probing.since) / 10, fastest), SLOWEST_PROBE * fastest)
-            if returns_at is not None and returns_at > probing.last:
-                due = min(due, returns_at)
+            due = min(probing.due(now, fastest, probed[uuid][1]) for uuid, probing in probings.items())
             if now < due:
                 pause = min(pause, due - now)
                 continue
-            probing.child, probing.last = self._spawn(), now
-            probing.child.ask("look", target).add_done_callback(self._after_look)
-            probing.child.close()
+            child = self._spawn()
+            for uuid, probing in probings.items():
+                probing.child, probing.last = child, now
+                child.ask("look", probed[uuid][0]).add_done_callback(self._after_look)
+            child.close()
         return pause
 
     def _spawn(self) -> Child:

@@ -27,6 +27,7 @@ class Survey:
     cuda_version: int | None = None
     reports: tuple[Report, ...] = ()
     nameless: tuple[tuple[int, Failure], ...] = ()  # by index, the GPUs that did not even give their UUID
+    opens_all: bool = False  # a session cannot have one GPU open without all the others
 
 
 def survey(machine: Machine, child: Child, limits: Limits, *, hurry: bool) -> Survey:
@@ -53,6 +54,7 @@ def survey(machine: Machine, child: Child, limits: Limits, *, hurry: bool) -> Su
         cuda_version=system["cuda"],
         reports=_with_distances(child, reports, limits),
         nameless=tuple(nameless),
+        opens_all=system["opens_all"],
     )
 
 

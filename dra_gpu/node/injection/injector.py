@@ -107,7 +107,8 @@ class Injector:
         return Nodes(self._machine, self._dev_root)
 
     def _control(self, nodes: Nodes) -> ContainerEdits:
-        if nodes.major(UVM) is None:
+        # Loading it also loads the kernel driver, which an administrator may just have removed.
+        if nodes.major(UVM) is None and (self._machine.proc / "driver/nvidia/version").exists():
             load_uvm(self._root)
         return nodes.control()
 

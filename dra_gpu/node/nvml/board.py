@@ -83,7 +83,7 @@ class Board:
                     optional("nvmlDeviceGetComputeMode", handle)  # any query that has to reach the board
                 if not closely:
                     return signs.recovery_action is None or sensors.recovery_action(handle) == signs.recovery_action
-                if state and state.enabled and not mig.has_layout(handle, state):
+                if not self._described or (state and state.enabled and not mig.has_layout(handle, state)):
                     return False
                 return sensors.read_signs(handle, state, energy=signs.energy) == signs
             except CallError:
@@ -156,8 +156,9 @@ class Board:
         if self._gpu is None or not self._described:
             self._gpu = describe.identify(handle, self.uuid, self.target.index)
             self.target = replace(self.target, pci_bus_id=self._gpu.pci_bus_id)
+            final = not describe.is_joining_fabric(handle)
             self._gpu = describe.describe(handle, self._gpu, self._sys_root)
-            self._described = True
+            self._described = final
         gpu, state = self._gpu, None
         if mode := mig.read_mode(handle):
             enabled, pending = mode

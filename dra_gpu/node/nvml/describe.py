@@ -124,16 +124,28 @@ def _links(handle: Any) -> tuple[dict[str, int], int]:
     return dict(direct), switched
 
 
-def _clique(handle: Any) -> str | None:
+def _fabric(handle: Any) -> Any:
     for function, fabric in (
         ("nvmlDeviceGetGpuFabricInfo", pynvml.c_nvmlGpuFabricInfo_t()),
         ("nvmlDeviceGetGpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v2_t()),  # the first is deprecated
     ):
         if optional(function, handle, ctypes.byref(fabric)) is not None:
-            cluster = bytes(fabric.clusterUuid)
-            joined = fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and fabric.status == pynvml.NVML_SUCCESS
-            return f"{uuid.UUID(bytes=cluster)}.{fabric.cliqueId}" if joined and any(cluster) else None
+            return fabric
     return None
+
+
+def is_joining_fabric(handle: Any) -> bool:
+    """Until Fabric Manager has registered a GPU, its links and clique are not final."""
+    unfinished = (pynvml.NVML_GPU_FABRIC_STATE_NOT_STARTED, pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS)
+    return (fabric := _fabric(handle)) is not None and fabric.state in unfinished
+
+
+def _clique(handle: Any) -> str | None:
+    if (fabric := _fabric(handle)) is None:
+        return None
+    cluster = bytes(fabric.clusterUuid)
+    joined = fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and fabric.status == pynvml.NVML_SUCCESS
+    return f"{uuid.UUID(bytes=cluster)}.{fabric.cliqueId}" if joined and any(cluster) else None
 
 
 def _number_in(path: Path) -> int | None:

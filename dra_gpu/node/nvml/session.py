@@ -37,6 +37,7 @@ class Session:
         self._send = send
         self._opening = threading.Lock()
         self._count: int | None = None
+        self._opens_all = False
         self._boards: dict[str, Board] = {}
         self._watchers: dict[str, Watcher] = {}
         self._watch_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -82,13 +83,14 @@ class Session:
                 except (DraGpuError, OSError) as error:
                     raise CallError("driver", str(error)) from error
                 with _node_wide():
-                    self._count = _initialise()
+                    self._count, self._opens_all = _initialise()
             return self._count
 
     def _system(self, count: int) -> dict[str, Any]:
         with _node_wide():
             version = call("nvmlSystemGetDriverVersion")
-            return {"version": version, "cuda": optional("nvmlSystemGetCudaDriverVersion"), "count": count}
+            cuda = optional("nvmlSystemGetCudaDriverVersion")
+            return {"version": version, "cuda": cuda, "count": count, "opens_all": self._opens_all}
 
     def _board(self, uuid: str, target: Target) -> Board:
         return self._boards.get(uuid) or self._boards.setdefault(uuid, Board(uuid, target, self._sys_root, self._send))
@@ -143,8 +145,11 @@ class Session:
                 mig.destroy(board.new_handle(), profile, partition.placement, self._limits.partition_in_use)
 
 
-def _initialise() -> int:
-    """Attach no GPU until it is asked for, since NVML can let go only of all at once. Returns their number."""
+def _initialise() -> tuple[int, bool]:
+    """Attach no GPU until it is asked for, since NVML can let go only of all at once.
+
+    Returns their number, and whether this driver made us attach them all.
+    """
     try:
         call("nvmlInitWithFlags", pynvml.NVML_INIT_FLAG_NO_GPUS | pynvml.NVML_INIT_FLAG_NO_ATTACH)
     except CallError as error:
@@ -152,10 +157,10 @@ def _initialise() -> int:
             raise
     else:
         if count := optional("nvmlDeviceGetCount"):
-            return int(count)
+            return int(count), False
         call("nvmlShutdown")
     call("nvmlInitWithFlags", pynvml.NVML_INIT_FLAG_NO_GPUS)  # for a driver that shows nothing unattached
-    return int(call("nvmlDeviceGetCount"))
+    return int(call("nvmlDeviceGetCount")), True
 
 
 @contextlib.contextmanager

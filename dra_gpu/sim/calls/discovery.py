@@ -56,7 +56,8 @@ def cuda_version(session: Session, out: int) -> None:
 
 @call("nvmlDeviceGetCount_v2", POINTER)
 def count(session: Session, out: int) -> None:
-    put(out, len(session.node().present))
+    node = session.node()
+    put(out, len(node.present) if node.lists_unattached or session.attached_all else 0)
 
 
 def _at_index(session: Session, node: Node, index: int) -> Board | None:

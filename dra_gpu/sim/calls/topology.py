@@ -66,7 +66,9 @@ def _fabric(gpu: Target) -> dict[str, object]:
         "clusterUuid": (ctypes.c_ubyte * 16)(*bytes.fromhex(cluster.replace("-", ""))),
         "cliqueId": int(clique_id),
         "status": Code.SUCCESS,
-        "state": pynvml.NVML_GPU_FABRIC_STATE_COMPLETED,
+        "state": pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
+        if gpu.node.fabric_ready
+        else pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS,
     }
 
 

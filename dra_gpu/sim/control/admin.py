@@ -203,6 +203,15 @@ def set_identity(folder: Path, gpu: int | str, *, brand: int | None = None, arch
     store.change_node(lambda node: _with_board(node, board, brand=brand, architecture=architecture))
 
 
+def set_lists_unattached(folder: Path, lists: bool) -> None:
+    """With False, a client must attach to every GPU to see any, as NVIDIA's DCGM says of drivers before 590.37."""
+    open_store(folder).change_node(lambda node: replace(node, lists_unattached=lists))
+
+
+def set_fabric_ready(folder: Path, ready: bool) -> None:
+    open_store(folder).change_node(lambda node: replace(node, fabric_ready=ready))
+
+
 def set_virtualization(folder: Path, gpu: int | str, mode: Literal["none", "passthrough", "vgpu"]) -> None:
     """A virtual machine cannot reset its GPU. A vGPU guest also has no events and cannot repartition."""
     if mode not in ("none", "passthrough", "vgpu"):
