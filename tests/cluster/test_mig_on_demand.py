@@ -56,7 +56,8 @@ def test_56_pods_fill_8_gpus_and_leave_them_whole(install_chart, namespace, node
     node.wait_allocatable(8)
     assert namespace.gpus_in(namespace.run(claim_pod("all", request(count=8)))) == list(range(8))
     assert slice_versions(node) == published
-    assert not [event for event in namespace.events() if event.startswith("FailedPrepare")]
+    # Kubelet's own read of a new claim fails while the node authorizer lags behind. That never reaches the driver.
+    assert not [e for e in namespace.events() if e.startswith("FailedPrepare") and "fetch ResourceClaim" not in e]
 
 
 def test_partitions_fit_around_an_administrators(make_gpus, start_driver, namespace, node):

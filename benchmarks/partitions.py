@@ -1,0 +1,68 @@
+"""How long 56 MIG claims take on 8 simulated H100s when each partition takes a second to make or destroy.
+
+Run `python -m benchmarks.partitions` as root. The driver runs on a throw-away cluster. The claims are allocated
+beforehand and have no pods; all 56 calls go to the driver's socket at once, as kubelet would make them. Exits with 1
+if the target is missed.
+"""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from dra_gpu.sim import control
+from dra_gpu.sim.cluster.cluster import Cluster
+from dra_gpu.sim.cluster.options import Options
+from dra_gpu.sim.create import create
+from tests.cluster.dra_calls import allocated_claim, prepare, unprepare
+from tests.cluster.driver import Driver
+from tests.cluster.namespace import Namespace
+from tests.cluster.node import Node
+from tests.cluster.partitions import COUNTERS, DYNAMIC, shown
+
+GPUS, PER_GPU, SECONDS_EACH, TARGET_SECONDS = 8, 7, 1.0, 12.0
+
+
+def all_at_once(call: Callable[..., Any], node: Node, claims: Sequence[object]) -> float:
+    began = time.monotonic()
+    with ThreadPoolExecutor(len(claims)) as pool:
+        errors = [answer.error for (answer,) in pool.map(lambda claim: call(node, claim), claims) if answer.error]
+    if errors:
+        sys.exit(f"{len(errors)} calls failed. The first: {errors[0]}")
+    return time.monotonic() - began
+
+
+def require_partitions(gpus: Path, count: int) -> None:
+    if (found := sum(len(gpu["migDevices"]) for gpu in shown(gpus))) != count:
+        sys.exit(f"the GPUs have {found} partitions instead of {count}")
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as scratch, Cluster(Options(gates=tuple(COUNTERS))) as cluster:
+        gpus = Path(scratch, "gpus")
+        create(gpus, f"h100:{GPUS}")
+        for slow_call in "nvmlDeviceCreateGpuInstanceWithPlacement", "nvmlGpuInstanceDestroy":
+            control.slow(gpus, SECONDS_EACH, call=slow_call)
+        Driver(cluster, gpus, DYNAMIC).start()
+        node, namespace = Node(cluster), Namespace(cluster, "benchmark")
+        devices = [f"gpu-{gpu}-mig-1g10gb-19-{start}" for gpu in range(GPUS) for start in range(PER_GPU)]
+        claims = [allocated_claim(namespace, device, device) for device in devices]
+
+        print(f"{'Claims':>6} {'GPUs':>4} {'Prepare':>9} {'Unprepare':>9}")
+        seconds = []
+        for burst in claims[:PER_GPU], claims:
+            seconds.append(all_at_once(prepare, node, burst))
+            require_partitions(gpus, len(burst))
+            undoing = all_at_once(unprepare, node, burst)
+            require_partitions(gpus, 0)
+            print(f"{len(burst):6} {len(burst) // PER_GPU:4} {seconds[-1]:7.1f} s {undoing:7.1f} s")
+    one, eight = seconds
+    print(f"{GPUS} GPUs take {eight / one:.2f} times as long to prepare as one. The target is {TARGET_SECONDS:g} s.")
+    return int(eight >= TARGET_SECONDS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
