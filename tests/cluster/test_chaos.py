@@ -52,10 +52,10 @@ def test_no_gpu_is_given_out_twice_or_leaked_whatever_happens(disk, start_driver
 
     judge.read()
     print(f"\nSeed {SEED}, {time.monotonic() - began:.0f} s. {progress(churn, faults)}")
-    print(f"Pods: {dict(churn.ran)}\nFaults: {dict(faults.done)}\nFailed starts: {len(churn.never_ran())}")
+    print(f"Pods: {dict(churn.ran)}\nFaults: {dict(faults.done)}\nStarted twice: {churn.disturbed()}")
     assert not judge.findings
-    assert not churn.disturbed()
-    assert not [name for name, life in churn.never_ran().items() if not faults.explain_a_failed_start(*life)]
+    assert not [name for name in churn.disturbed() if not faults.cut_short(judge.started_at[name])]
+    assert not churn.never_ran()
     for before in residents:
         name = before["metadata"]["name"]
         assert containers(namespace.pod(name)) == containers(before)

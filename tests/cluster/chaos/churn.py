@@ -53,7 +53,6 @@ class Tenant:
     fate: str
     touched_at: float
     is_dismissed: bool = False
-    failed_at: float = 0.0
 
 
 class Churn:
@@ -71,7 +70,8 @@ class Churn:
 
     def manifest(self, name, sort, life, stubborn=False):
         kind, count, _ = SORTS[sort]
-        options = {"hostNetwork": True, "terminationGracePeriodSeconds": 3}  # no CNI calls, which cost the most CPU
+        # With Never, Kubernetes fails or strands a pod whose start is cut short. The host's network saves CPU.
+        options = {"restartPolicy": "OnFailure", "hostNetwork": True, "terminationGracePeriodSeconds": 3}
         bare = legacy_pod(name, count, **options) if "legac" in sort else pod(name, templates=[sort], **options)
         return self._judge.watch(bare, kind, count, life, stubborn)
 
@@ -101,12 +101,9 @@ class Churn:
         ]
 
     def never_ran(self):
-        """With the times of their creation and failure. Kubelet refuses an older pod if the plugin is away."""
-        return {
-            name: (self._judge.created_at[name], tenant.failed_at)
-            for name, tenant in self.tenants.items()
-            if tenant.fate != "cancelled" and name not in self.refused and name not in self._judge.started_at
-        }
+        """Kubelet refuses an older pod for good if the plugin is away just then. All others must run."""
+        patient = {name for name, tenant in self.tenants.items() if tenant.fate != "cancelled"}
+        return sorted(patient - self.refused - self._judge.started_at.keys())
 
     def _add(self):
         (sort,) = self._random.choices(list(SORTS), [weight for _, _, weight in SORTS.values()])
@@ -124,8 +121,6 @@ class Churn:
         has_started = name in self._judge.started_at
         if "legac" in tenant.sort and status.get("reason") in ("UnexpectedAdmissionError", "OutOfnvidia.com/gpu"):
             self.refused.add(name)
-        if status["phase"] == "Failed":
-            tenant.failed_at = tenant.failed_at or now
         is_due = {
             "finishes": False,
             "cancelled": each["spec"].get("nodeName") or now - tenant.touched_at > NUDGE_SECONDS,

@@ -21,8 +21,8 @@ WEIGHTS = {
     "fill_disk": 7,
     "fault_gpu": 10,
 }
-# Kubernetes fails a pod for good if one of these catches its container half started.
-FATAL_TO_A_START = ("kill_kubelet", "kill_containerd", "damage_spec")
+# If one of these cuts a StartContainer call short, containerd kills the container, which may have begun to run.
+FATAL_TO_A_START = ("kill_kubelet", "kill_containerd")
 
 
 def schedule(random, count):
@@ -45,12 +45,13 @@ class Faults:
         began = time.monotonic()
         hit = getattr(self, kind)() is not False
         if hit and kind in FATAL_TO_A_START:
-            self._fatal_at.append((began, time.monotonic() + 2))  # a spec is repaired at the next tick
+            self._fatal_at.append((began, time.monotonic()))
         self.done[kind] += hit
         return hit
 
-    def explain_a_failed_start(self, created_at, failed_at):
-        return any(created_at < end and began < failed_at for began, end in self._fatal_at)
+    def cut_short(self, started_at):
+        """The margins are for the judge, who reads the journal only now and then."""
+        return any(began - 1 < started_at < end + 2 for began, end in self._fatal_at)
 
     def reset_idle_gpus(self):
         for minor in sorted(self.broken_gpus):
