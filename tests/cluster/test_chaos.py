@@ -52,7 +52,7 @@ def test_no_gpu_is_given_out_twice_or_leaked_whatever_happens(disk, start_driver
 
     judge.read()
     print(f"\nSeed {SEED}, {time.monotonic() - began:.0f} s. {progress(churn, faults)}")
-    print(f"Pods: {dict(churn.ran)}\nFaults: {dict(faults.done)}\nStarted twice: {churn.disturbed()}")
+    print(f"Pods: {dict(churn.ran)}\nFaults: {dict(faults.done)}\nCut short: {churn.disturbed()}")
     assert not judge.findings
     assert not [name for name in churn.disturbed() if not faults.cut_short(judge.started_at[name])]
     assert not churn.never_ran()

@@ -91,13 +91,12 @@ class Churn:
         assert time.monotonic() - self._moved_at < STUCK_SECONDS, f"these pods are stuck: {self._last_seen}"
 
     def disturbed(self):
-        """Pods that we left alone must have started once and run to their end."""
+        """Those with a run that ended early. A pod may run twice: a killed containerd forgets an exit status."""
         said = self._judge.said
         return [
             name
             for name, tenant in self.tenants.items()
-            if said[name, "started"] > 1
-            or (tenant.fate == "finishes" and said[name, "started"] != said[name, "finished"])
+            if said[name, "started"] > (said[name, "finished"] if tenant.fate == "finishes" else 1)
         ]
 
     def never_ran(self):
