@@ -1,6 +1,7 @@
 """Faulty GPUs, hung calls and driver changes, as the cluster and its users see them."""
 
 import contextlib
+import json
 
 import pytest
 
@@ -29,6 +30,16 @@ def metric_lines(driver, *texts):
 def probe(driver, path):
     with contextlib.suppress(ConnectionError):
         return driver.http_get(path)[0]
+
+
+def declared_minors(namespace, name):
+    """Systemd takes back, when it reloads, any device that the container's OCI spec does not allow."""
+    container = namespace.pod(name)["status"]["containerStatuses"][0]["containerID"].removeprefix("containerd://")
+    spec = namespace.cluster.path(f"/run/containerd/io.containerd.runtime.v2.task/k8s.io/{container}/config.json")
+    linux = json.loads(spec.read_text())["linux"]
+    allowed = {(rule.get("major"), rule.get("minor")) for rule in linux["resources"]["devices"] if rule["allow"]}
+    assert {(device["major"], device["minor"]) for device in linux["devices"]} <= allowed
+    return sorted(minor for major, minor in allowed if major == 195 and minor < 254)
 
 
 def on_gpu(uuid):
@@ -220,4 +231,5 @@ def test_odd_and_broken_boards_at_the_first_start_leave_the_rest_usable(make_gpu
     assert "memory" not in node.devices()["gpu-4"].get("capacity", {})
     assert namespace.gpus_in(namespace.run(claim_pod("unified", on_gpu(control.uuid_of(gpus, 4))))) == [4]
     assert namespace.gpus_in(namespace.run(legacy_pod("older", 2))) == [0, 1]
+    assert (declared_minors(namespace, "unified"), declared_minors(namespace, "older")) == ([4], [0, 1])
     control.clear_faults(gpus)

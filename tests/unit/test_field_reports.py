@@ -2,9 +2,15 @@
 
 import pytest
 
+from dra_gpu import DRIVER_NAME
 from dra_gpu.core.errors import InputError
+from dra_gpu.core.offer import slice_specs
+from dra_gpu.core.view import Features
+from dra_gpu.selectors import Selector, Verdict
 from dra_gpu.sim import control
+from dra_gpu.sim.models import MODELS
 from tests.simulated_hardware import Rig
+from tests.unit.gpus import node
 from tests.waiting import wait_for
 
 
@@ -48,3 +54,24 @@ def test_application_xids_are_counted_and_hardware_xids_take_their_gpu(rig):
     wait_for(lambda: all(hardware.xid_counts().get((rig.uuids[0], xid)) for xid in harmless), "the counts")
     wait_for(lambda: {fault.xid for fault in hardware.state().faults} >= {48, 79, 95}, "the faults")
     assert all(fault.gpu_uuid != rig.uuids[0] for state in rig.seen for fault in state.faults)
+
+
+# Users keep selectors like these in their manifests, so every release must publish what they read.
+STORED_SELECTORS = [
+    "A.type == 'gpu' && A.index == 0 && A.minor == 0 && A.uuid.startsWith('GPU-')",
+    "A.productName.lowerAscii().matches('^(nvidia|tesla)') && A.brand != '' && A.architecture != ''",
+    "A.cudaComputeCapability.compareTo(semver('7.5.0')) >= 0",
+    "A.driverVersion.isGreaterThan(semver('550.0.0')) && A.cudaDriverVersion.major() >= 12",
+    "device.attributes['resource.kubernetes.io'].pcieRoot.startsWith('pci')",
+    "!has(C.memory) || C.memory.compareTo(quantity('8Gi')) > 0",
+]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_stored_selectors_match_every_model(model):
+    (published,) = slice_specs(node(model), Features(), "node")
+    (device,) = published["devices"]
+    for text in STORED_SELECTORS:
+        spelt_out = text.replace("A.", f"device.attributes['{DRIVER_NAME}'].")
+        selector = Selector(spelt_out.replace("C.", f"device.capacity['{DRIVER_NAME}']."))
+        assert selector.evaluate(DRIVER_NAME, device) == Verdict("match"), text
