@@ -172,7 +172,7 @@ spec:
             timeoutSeconds: 5
           resources:
             requests:
-              cpu: 50m
+              cpu: 200m
               memory: 128Mi
           volumeMounts:
             - {name: tmp, mountPath: /tmp}

@@ -155,7 +155,7 @@ class Claims:
                 if pod.uid in self._refused_pods and parts.settings.retry_pods:
                     parts.pods.ask_for_retry(pod)
                 self._refused_pods.discard(pod.uid)
-                for warning in out_of_reach(pod, parts.ledger.read()):
+                for warning in out_of_reach(pod, parts.ledger.glance()):
                     parts.events.on_pod(pod, "GPUOutOfReach", warning)
             except Conflict as conflict:
                 parts.events.on_pod(pod, "GPUInUse", _waiting_message(conflict, allocation.claim))

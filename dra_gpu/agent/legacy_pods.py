@@ -35,7 +35,7 @@ class LegacyPods:
         parts = self._parts
         if parts.pods.by_uid is None or parts.observer.look() is None or not parts.ledger.is_complete():
             return None
-        holdings = [holding for holding in parts.ledger.read() if holding.api == "legacy"]
+        holdings = [holding for holding in parts.ledger.glance() if holding.api == "legacy"]
         assignments, youngest = self._assignments(holdings), UNCLAIMED_SECONDS
         pod_of = {assignment.grant_id: assignment.pod_uid for assignment in assignments}
         for holding in holdings:
@@ -83,7 +83,7 @@ class LegacyPods:
     def _adopt_unrecorded(self, assignments: Sequence[Assignment]) -> None:
         """Pods of an earlier plugin, and ours whose record was lost."""
         parts = self._parts
-        recorded = {holding.id for holding in parts.ledger.read()}
+        recorded = {holding.id for holding in parts.ledger.glance()}
         # A static pod passes for deleted until kubelet has made its mirror pod.
         alive = {uid for uid, pod in (parts.pods.by_uid or {}).items() if not pod.finished}
         self._dismissed &= {assignment for assignment in assignments if assignment.pod_uid not in alive}

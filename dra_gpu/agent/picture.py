@@ -95,7 +95,7 @@ class Observer:
         with self._mutex:
             # A partition is recorded before it is made and unmade before its record goes, so the holdings on
             # both sides of the look at the hardware cover every partition of ours that it can show.
-            before, hardware, holdings = self._ledger.read(), self._hardware.state(), self._ledger.read()
+            before, hardware, holdings = self._ledger.glance(), self._hardware.state(), self._ledger.glance()
             config, features, runtime, closures = self.config, self.features, self.runtime, self.closures
             if hardware is None or config is None or features is None:
                 return None

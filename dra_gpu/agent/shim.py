@@ -88,7 +88,7 @@ class Shim:
 
     def _update_plugins(self, lists: Mapping[str, LegacyResource]) -> None:
         parts = self._parts
-        node, holdings, pods = parts.node.get(), parts.ledger.read(), parts.pods.by_uid or {}
+        node, holdings, pods = parts.node.get(), parts.ledger.glance(), parts.pods.by_uid or {}
         for name, plugin in list(self._plugins.items()):
             if not plugin.is_serving():
                 self._plugins.pop(name).stop()

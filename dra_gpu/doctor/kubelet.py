@@ -5,6 +5,7 @@ import http.client
 import posixpath
 import tomllib
 from pathlib import Path
+from typing import Any
 
 from dra_gpu.agent.instance import Instance
 from dra_gpu.core.errors import TemporaryError
@@ -56,7 +57,7 @@ def _no_runtime(subject: Subject) -> Outcome | None:
 
 
 def default_runtime(subject: Subject) -> Outcomes:
-    section = {}
+    section: dict[str, Any] = {}
     if not _no_runtime(subject):
         with contextlib.suppress(TemporaryError):  # the check before this one reports it
             section = subject.runtime.settings().get("containerd") or {}

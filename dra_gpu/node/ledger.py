@@ -14,6 +14,8 @@ from dra_gpu.node.files import Signature, disk_error, remove_leftovers, replace_
 # Present only while the folder is known to list every holder. Nothing is granted or destroyed without it.
 COMPLETE = "complete"
 DAMAGED, DAMAGED_KEPT = ".damaged-", 16
+# A dozen loops look at every change. A folder's timestamp is coarse and misses edits in place, so it serves this long.
+FRESH_SECONDS = 0.5
 
 
 class Ledger:
@@ -32,13 +34,23 @@ class Ledger:
         self._files: dict[str, tuple[Signature, Holding]] | None = None
         self._holdings: tuple[Holding, ...] = ()
         self._listed: Signature | None = None
+        self._last_write = object()  # replaced after each of this process's writes
+        self._fresh: tuple[object, Signature | None, float] = (None, None, 0.0)
         self._reported: set[str] = set()
         self.damage_count = 0
+
+    def glance(self) -> tuple[Holding, ...]:
+        """Like `read`, for what is only derived: damage to a file, or another's write, may show a moment late."""
+        writes, listed, until = self._fresh
+        with contextlib.suppress(OSError):
+            if writes is self._last_write and time.monotonic() < until and signature(self.folder) == listed:
+                return self._holdings
+        return self.read()
 
     def read(self) -> tuple[Holding, ...]:
         """Oldest first. The same tuple comes back for as long as nothing changes."""
         with self._mutex:
-            known, files = self._files or {}, {}
+            known, files, last_write = self._files or {}, {}, self._last_write
             try:
                 listed = signature(self.folder)
                 # On some filesystems a listing can miss a file that is being replaced.
@@ -57,9 +69,16 @@ class Ledger:
             if files != self._files:
                 self._files = files
                 self._holdings = tuple(sorted((h for _, h in files.values()), key=lambda h: (h.created, h.id)))
+            self._fresh = (last_write, listed, time.monotonic() + FRESH_SECONDS)
             return self._holdings
 
     def get(self, holder_id: str) -> Holding | None:
+        """Exact, but reads the others only if the folder or this record has changed."""
+        self.glance()
+        with contextlib.suppress(OSError):
+            seen, known = signature(f"{self.folder}/{holder_id}{SUFFIX}"), (self._files or {}).get(holder_id)
+            if seen == (known[0] if known else None):
+                return known[1] if known else None
         return next((holding for holding in self.read() if holding.id == holder_id), None)
 
     def put(self, holding: Holding) -> None:
@@ -69,6 +88,7 @@ class Ledger:
         """Needs no free space."""
         try:
             self._path(holder_id).unlink(missing_ok=True)
+            self._last_write = object()
             sync_folder(self.folder)
         except OSError as error:
             raise disk_error("remove a record from", self.folder, error) from error
@@ -80,7 +100,9 @@ class Ledger:
         return holdings if before and signature(self.folder / COMPLETE) == before else None
 
     def is_complete(self) -> bool:
-        return self.read_if_complete() is not None
+        """At a glance."""
+        self.glance()
+        return signature(self.folder / COMPLETE) is not None
 
     def mark_complete(self, damage_count: int) -> None:
         """`damage_count` is from before the rebuild; damage since then calls for another one."""
@@ -123,6 +145,8 @@ class Ledger:
             replace_file(path, content, durable=True, mode=0o600)
         except OSError as error:
             raise disk_error("write the ledger in", self.folder, error) from error
+        finally:
+            self._last_write = object()
 
     def _listed_ids(self) -> set[str]:
         try:

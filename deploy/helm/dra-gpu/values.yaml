@@ -66,7 +66,7 @@ tolerations:
 priorityClassName: system-node-critical
 runtimeClassName: ""
 resources:
-  requests: {cpu: 50m, memory: 128Mi}
+  requests: {cpu: 200m, memory: 128Mi}
 updateStrategy: {}
 env: []
 podAnnotations: {}
