@@ -131,8 +131,11 @@ def report(ours, theirs):
 @click.option("--peer", help="The other DRA driver's command line.")
 @click.option("--peer-plugin", help="Its device plugin's, which counts towards memory and idle CPU.")
 @click.option("--env", "variables", multiple=True, metavar="NAME=VALUE", help="For all the drivers.")
-def main(driver_root, peer, peer_plugin, variables):
+@click.option("--setup", help="A command to run on the node first, such as a mount that a mock needs.")
+def main(driver_root, peer, peer_plugin, variables, setup):
     with tempfile.TemporaryDirectory() as scratch, Cluster() as cluster:
+        if setup:
+            cluster.run(*shlex.split(setup))
         marks, env = Path(scratch), dict(setting.split("=", 1) for setting in variables)
         (marks / "config").write_text("hooks: none")
         if not driver_root:

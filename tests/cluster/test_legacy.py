@@ -101,7 +101,7 @@ def test_nvidias_config_and_labels_then_another_config_then_off(start_driver, cl
     namespace.wait_pending(namespace.create(legacy_pod("too-late", resource=SHARED)))
     namespace.delete("sharing")
     assert namespace.gpus_in(namespace.run(legacy_pod("whole"))) == [0]
-    wait_for(lambda: node.capacity(SHARED) == 0, "the old resource to be empty")  # field report 12
+    wait_for(lambda: node.capacity(SHARED) == 0, "the old resource to be empty")
     assert (node.allocatable(SHARED), namespace.phase("too-late")) == (0, "Pending")
 
     driver.write_config("legacy: {mode: 'off'}")

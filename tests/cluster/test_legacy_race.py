@@ -1,4 +1,4 @@
-"""Claims and `nvidia.com/gpu` competing for the same GPUs (field report 31)."""
+"""Claims and `nvidia.com/gpu` competing for the same GPUs."""
 
 import json
 import re
