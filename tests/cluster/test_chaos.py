@@ -44,7 +44,8 @@ def test_no_gpu_is_given_out_twice_or_leaked_whatever_happens(disk, start_driver
     hardware_before, devices_before, began = control.show(driver.gpus), node.devices(), time.monotonic()
     judge = Judge(tmp_path / "judge", driver.gpus)
     churn = Churn(namespace, judge, Random(f"pods {SEED}"))
-    residents = [namespace.run(churn.manifest(f"resident-{sort}", sort, 10**6)) for sort in RESIDENTS]
+    # Always: an older pod that loses a race waits behind a claim whose pod looks as if it will finish.
+    residents = [namespace.run(churn.manifest(f"resident-{sort}", sort, 10**6, restart="Always")) for sort in RESIDENTS]
     spared = {minor for resident in residents for minor in namespace.gpus_in(resident)}
     faults = Faults(driver, node, disk, judge, Random(f"faults {SEED}"), spared)
 

@@ -68,10 +68,10 @@ class Churn:
         """How many pods of each sort have had their devices."""
         return Counter(self.tenants[name].sort for name in list(self._judge.started_at) if name in self.tenants)
 
-    def manifest(self, name, sort, life, stubborn=False):
+    def manifest(self, name, sort, life, stubborn=False, restart="OnFailure"):
         kind, count, _ = SORTS[sort]
         # With Never, Kubernetes fails or strands a pod whose start is cut short. The host's network saves CPU.
-        options = {"restartPolicy": "OnFailure", "hostNetwork": True, "terminationGracePeriodSeconds": 3}
+        options = {"restartPolicy": restart, "hostNetwork": True, "terminationGracePeriodSeconds": 3}
         bare = legacy_pod(name, count, **options) if "legac" in sort else pod(name, templates=[sort], **options)
         return self._judge.watch(bare, kind, count, life, stubborn)
 
