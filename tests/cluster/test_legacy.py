@@ -115,7 +115,6 @@ def test_nvidias_config_and_labels_then_another_config_then_off(start_driver, cl
 
 
 def test_gpus_that_cannot_be_given_out_are_not_counted(start_driver, namespace, node):
-    """Field reports 20 and 22."""
     driver = start_driver("h100:4")
     node.wait_allocatable(4)
     control.lose(driver.gpus, 3)
@@ -145,7 +144,7 @@ def test_a_runtime_without_cdi_gets_plain_mounts(start_driver, namespace, node):
 @pytest.mark.timeout(1200)
 @pytest.mark.cluster(gates=["DRAExtendedResource"], fresh=True)
 def test_a_live_node_moves_from_the_shim_to_the_device_class(install_chart, cluster, namespace, node):
-    """Field report 32. Kubelet remembers a plugin for five minutes."""
+    """Kubelet remembers a plugin for five minutes."""
     chart = install_chart("h100:3")
     node.wait_allocatable(3)
     old = namespace.run(legacy_pod("old"))

@@ -80,7 +80,6 @@ def test_a_force_deleted_pod_keeps_its_gpu_from_the_next_of_either_kind(
 
 
 def test_kubelet_restarts_free_nothing_and_the_shim_comes_back(start_driver, cluster, namespace, node, locks):
-    """Field report 6."""
     driver = start_driver("h100:2")
     node.wait_allocatable(2)
     kept = namespace.run(locks.legacy_pod("kept"))
@@ -104,7 +103,7 @@ def test_kubelet_restarts_free_nothing_and_the_shim_comes_back(start_driver, clu
 @pytest.mark.long
 @pytest.mark.cluster(fresh=True)
 def test_a_reboot_leaks_no_gpu(start_driver, cluster, namespace, node, locks):
-    """Field report 6: kubelet fails its old pods unless a plugin is back first, which a plugin in a pod cannot be."""
+    """Kubelet fails its old pods unless a plugin is back first, which a plugin in a pod cannot be."""
     driver = start_driver("h100:2")
     node.wait_allocatable(2)
     namespace.run(locks.legacy_pod("before", 2, restartPolicy="Always"))

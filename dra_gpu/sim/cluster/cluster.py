@@ -34,7 +34,6 @@ class Cluster:
     """Use it in a `with` block, or call `start` and `close`."""
 
     node_name = NODE_NAME
-    node_address = NODE_ADDRESS
 
     folder: Path  # credentials, logs and the node's files; removed with the cluster
     kubeconfig: Path  # an administrator's, for programs on the node
