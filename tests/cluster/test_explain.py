@@ -141,7 +141,7 @@ def test_follows_the_real_driver_from_before_it_starts(cluster, node, namespace,
     wait_for(lambda: node.allocatable() <= 2, "the faulty GPU to leave the node's count")
 
     def status():
-        (found,) = json.loads(dra_gpu(cluster, "status", "-o", "json").stdout)["nodes"]
+        (found,) = json.loads(cluster.run("kubectl", "gpu", "status", "-o", "json", check=False).stdout)["nodes"]
         holders = {(h["api"], *h["pods"]) for gpu in found["gpus"] for h in gpu["holders"]}
         return holders, [gpu["name"] for gpu in found["gpus"] if not gpu["healthy"]]
 

@@ -1,5 +1,6 @@
 import threading
 
+from dra_gpu.agent import loops
 from dra_gpu.agent.loops import Changes, Jobs, Loop, stop_loops
 from dra_gpu.core.errors import TemporaryError
 from tests.waiting import wait_for
@@ -43,3 +44,15 @@ def test_a_stuck_job_is_not_started_twice_and_delays_no_other():
     stuck.set()
     wait_for(lambda: not jobs.is_busy_with("repair"), "the jobs to end")
     assert sorted(started) == ["quick", *["slow"] * 50]
+
+
+def test_only_a_step_that_does_not_return_counts_as_stuck(monkeypatch):
+    monkeypatch.setattr(loops, "STUCK_SECONDS", 0)
+    changes, unblocked = Changes(), threading.Event()
+    loop = Loop("test", lambda: unblocked.wait() and None, changes, NEVER)
+    assert not loop.is_stuck()
+    loop.start()
+    wait_for(loop.is_stuck)
+    unblocked.set()
+    wait_for(lambda: not loop.is_stuck(), "the step to end")
+    stop_loops([loop], changes, NEVER)
