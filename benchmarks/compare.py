@@ -21,7 +21,7 @@ from dra_gpu.kubelet.api.dra_v1_pb2 import Claim
 from dra_gpu.sim.cluster.cluster import Cluster
 from dra_gpu.sim.cluster.driver import apply_device_classes, driver_process
 from dra_gpu.sim.create import create
-from tests.cluster.manifests import pod, template, with_host_folder
+from tests.cluster.manifests import container, pod, template, with_host_folder
 from tests.cluster.namespace import Namespace
 from tests.cluster.node import Node
 from tests.waiting import wait_for
@@ -68,7 +68,8 @@ def burst_ms(kubelet, namespace):
 
 def bound_pod_prepare_ms(kubelet, namespace, name):
     """The pod waits for a volume that never comes, so kubelet leaves the prepare to us."""
-    namespace.create(pod(name, templates=["gpu"], volumes=[{"name": "never", "configMap": {"name": "never"}}]))
+    waiting = container(claims=["gpu"], volumeMounts=[{"name": "never", "mountPath": "/never"}])
+    namespace.create(pod(name, waiting, templates=["gpu"], volumes=[{"name": "never", "configMap": {"name": "never"}}]))
     wait_for(lambda: namespace.pod(name)["spec"].get("nodeName"), "the pod to be bound")
     time.sleep(0.3)  # the least that kubelet spends on a pod's volumes
     (metadata,) = (claim["metadata"] for claim in namespace.items("resourceclaims"))

@@ -40,6 +40,7 @@ class Chart(Driver):
             self.values["config"] = {"map": {"default": config}}
         self.values = merged(self.values, values or {})
         self._logs = []
+        self._earlier_logs = set(self._kubelets_logs())  # of an earlier test's pods, which kubelet removes late
 
     def helm(self, *arguments, **options):
         return self.cluster.run("helm", *arguments, f"--namespace={NAMESPACE}", **options)
@@ -178,9 +179,12 @@ class Chart(Driver):
             on_node = f"{STATE_FOLDER}/mps/daemons/{shared_memory.parent.name}/shm"
             self.cluster.run("umount", "--lazy", on_node, check=False)
 
+    def _kubelets_logs(self):
+        return self.cluster.path("/var/log/pods").glob(f"{NAMESPACE}_*/driver/*.log")
+
     def _keep_logs(self):
         """Kubelet deletes a pod's log with the pod. A second link outlives that."""
-        for log in sorted(self.cluster.path("/var/log/pods").glob(f"{NAMESPACE}_*/driver/*.log")):
+        for log in sorted(set(self._kubelets_logs()) - self._earlier_logs):
             kept = self.cluster.folder / f"logs/{log.parts[-3].split('_')[1]}-{log.name}"
             if kept not in self._logs:
                 with contextlib.suppress(FileNotFoundError, FileExistsError):

@@ -117,11 +117,14 @@ def test_a_rolling_upgrade_fails_no_prepare_and_keeps_the_slices(chart, node, na
 
 def test_a_killed_driver_carries_on(chart, namespace):
     pod = run_example(namespace)
+    first = chart.pod()
     chart.kill()
     assert "NVIDIA H100" in namespace.sh(pod, "nvidia-smi -L")
-    chart.start().restart()
-    assert len(chart.log_lines(event="starting")) == 3
+    second = chart.start().pod()
+    chart.restart()
+    assert len({each["metadata"]["uid"] for each in (first, second, chart.pod())}) == 3
     namespace.delete(pod)
+    wait_for(lambda: [line["freed"] for line in chart.log_lines(event="unprepared")] == [True], "the GPU to be freed")
 
 
 def test_config_follows_the_configmap_and_the_nodes_label_without_a_restart(install_chart, node):
