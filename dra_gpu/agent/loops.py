@@ -88,7 +88,8 @@ class Loop:
                 pause = min(pause * 2, LONGEST_PAUSE)
                 continue
             self.problem, self._step_began, pause = None, None, FIRST_PAUSE
-            self._changes.wait(seen, self._interval if delay is None else delay)
+            # Loops wake together, because most of an idle step's cost is that of waking up with cold caches.
+            self._changes.wait(seen, self._interval - time.monotonic() % self._interval if delay is None else delay)
             if self._gather:
                 self._stopping.wait(self._gather)
 

@@ -1,5 +1,6 @@
 """Watch what can change around the daemon without telling it: config, runtime, disks, driver files, other plugins."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from dra_gpu.node.injection import Injector
 
 log = structlog.get_logger()
 
+# Every prepare looks for itself, so this only paces the withdrawal of GPUs whose libraries have gone.
+DRIVER_FILES_SECONDS = 5.0
+
 
 class Surroundings:
     def __init__(
@@ -33,6 +37,7 @@ class Surroundings:
         self._rejected: tuple[Config, InputError] | None = None
         self._runtime_asked = False
         self._last_look: object = None
+        self._files_found: tuple[object, float] = (None, 0.0)
 
     def step(self) -> None:
         parts, observer = self._parts, self._parts.observer
@@ -106,12 +111,22 @@ class Surroundings:
             closures["disk-full"] = (
                 f"the disk that holds {folder} is full. Free some space; GPUs are withdrawn until then."
             )
-        hardware = parts.hardware.state()
+        if problem := self._driver_files_problem():
+            closures["driver-files"] = problem
+        return closures
+
+    def _driver_files_problem(self) -> str | None:
+        parts, hardware, now = self._parts, self._parts.hardware.state(), time.monotonic()
         # Looking loads nvidia-uvm, which an administrator who has cordoned the node may be unloading.
         cordoned = (node := parts.node.get()) is not None and node.cordoned
-        if hardware and hardware.inventory and hardware.inventory.gpus and not (hardware.problem or cordoned):
+        if not (hardware and hardware.inventory and hardware.inventory.gpus) or hardware.problem or cordoned:
+            return None
+        inputs = (hardware.epoch, hardware.inventory.driver_version, parts.fitter.injector)
+        if inputs != self._files_found[0] or now >= self._files_found[1] + DRIVER_FILES_SECONDS:
             try:
                 parts.fitter.find_driver_files()
             except DraGpuError as error:
-                closures["driver-files"] = str(error)
-        return closures
+                self._files_found = (None, now)
+                return str(error)
+            self._files_found = (inputs, now)
+        return None

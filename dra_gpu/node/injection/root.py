@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -33,20 +34,17 @@ class Root:
                 done = done.rpartition("/")[0]
             elif part not in ("", "."):
                 candidate = f"{self._here}{done}/{part}"
-                if os.path.islink(candidate):  # noqa: PTH114 (pathlib's raises where a folder is closed to us)
-                    links += 1
-                    try:
-                        target = str(Path(candidate).readlink())
-                    except OSError:
-                        return None
-                    if links > MAX_LINKS:
-                        return None
+                try:
+                    target = str(Path(candidate).readlink()) if stat.S_ISLNK(os.lstat(candidate).st_mode) else None
+                except (OSError, ValueError):
+                    return None
+                if target is None:
+                    done += f"/{part}"
+                elif (links := links + 1) > MAX_LINKS:
+                    return None
+                else:
                     done = "" if target.startswith("/") else done
                     ahead += target.split("/")[::-1]
-                elif os.path.lexists(candidate):
-                    done += f"/{part}"
-                else:
-                    return None
         return done or "/"
 
     def file(self, path: str) -> str | None:
