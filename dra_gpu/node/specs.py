@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ COPIES = ".dra-gpu"
 class Specs:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._copies: Mapping[Path, tuple[Signature | None, Holding]] = {}
+        self._copies: Mapping[str, tuple[Signature | None, Holding]] = {}
 
     def path(self, holding: Holding) -> Path:
         return self.folder / f"{file_prefix(holding.api)}{checked_id(holding.id)}.yaml"
@@ -52,13 +53,19 @@ class Specs:
 
     def recorded(self) -> Iterator[Holding]:
         """The holders that the copies name. A damaged copy proves nothing."""
-        known, copies = self._copies, {}
-        for path in sorted((self.folder / COPIES).glob(f"*{SUFFIX}")):
-            with contextlib.suppress(OSError, ValueError):
+        known, copies, entries = self._copies, {}, []
+        # Without pathlib, because this runs over every holder after each write to the ledger.
+        with contextlib.suppress(OSError), os.scandir(self.folder / COPIES) as listing:
+            entries = sorted((entry.name, entry.path) for entry in listing if entry.name.endswith(SUFFIX))
+        for name, path in entries:
+            try:
                 seen = signature(path)
-                holding = known[path][1] if path in known and known[path][0] == seen else from_record(path.read_bytes())
-                if seen and holding.id + SUFFIX == path.name:
-                    copies[path] = (seen, holding)
+                unchanged = name in known and known[name][0] == seen
+                holding = known[name][1] if unchanged else from_record(Path(path).read_bytes())
+            except (OSError, ValueError):
+                continue
+            if seen and holding.id + SUFFIX == name:
+                copies[name] = (seen, holding)
         self._copies = copies
         return (holding for _, holding in copies.values())
 
