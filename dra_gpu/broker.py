@@ -85,6 +85,9 @@ class Broker:
         with self._record_lock(found):
             if self._ledger.get(found.id):
                 return ()
+            # A lost record's copy knows what we changed, which no other source does, whichever is asked first.
+            if (copy := self._specs.copy_of(found)) and copy.gpu_uuids == found.gpu_uuids:
+                found = copy
             holders = _in_the_way(found, self._ledger.read())
             if holders and (found.api, found.injection, found.state) == ("legacy", "cdi", "active"):
                 # Kubelet's checkpoint does not say whether an answer of ours has had its turn. Only its spec does.

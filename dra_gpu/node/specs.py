@@ -48,6 +48,13 @@ class Specs:
     def keep_copy(self, holding: Holding) -> None:
         _keep(self.copy_path(holding), to_record(holding), 0o600)
 
+    def copy_of(self, holding: Holding) -> Holding | None:
+        try:
+            copy = from_record(self.copy_path(holding).read_bytes())
+        except (OSError, ValueError):
+            return None
+        return copy if copy.id == holding.id else None
+
     def remove_copy(self, holding: Holding) -> None:
         _remove(self.copy_path(holding))
 
