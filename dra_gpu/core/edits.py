@@ -1,6 +1,9 @@
 """What the runtime adds to a container."""
 
 from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
 
 READ_ONLY = ("ro", "nosuid", "nodev", "rbind", "rprivate")
 WRITABLE = ("nosuid", "nodev", "rbind", "rprivate", "noexec")
@@ -42,12 +45,17 @@ class ContainerEdits:
 
     def __add__(self, other: "ContainerEdits") -> "ContainerEdits":
         return ContainerEdits(
-            tuple(dict.fromkeys(self.env + other.env)),
-            tuple(dict.fromkeys(self.device_nodes + other.device_nodes)),
-            tuple(dict.fromkeys(self.mounts + other.mounts)),
-            tuple(dict.fromkeys(self.hooks + other.hooks)),
-            tuple(dict.fromkeys(self.additional_gids + other.additional_gids)),
+            _union(self.env, other.env),
+            _union(self.device_nodes, other.device_nodes),
+            _union(self.mounts, other.mounts),
+            _union(self.hooks, other.hooks),
+            _union(self.additional_gids, other.additional_gids),
         )
+
+
+def _union(first: tuple[T, ...], second: tuple[T, ...]) -> tuple[T, ...]:
+    # Mostly one side is empty, and then the driver's hundred mounts need no hashing.
+    return tuple(dict.fromkeys(first + second)) if first and second else first or second
 
 
 @dataclass(frozen=True)

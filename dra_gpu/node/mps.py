@@ -18,6 +18,7 @@ from dra_gpu.core.codec import decode, encode
 from dra_gpu.core.edits import ContainerEdits, Mount
 from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.node.files import replace_file
+from dra_gpu.node.injection.root import read_text
 
 CLIENT_PIPE = "/tmp/nvidia-mps"
 SHARED = ("rw", "nosuid", "nodev", "rbind", "rprivate")
@@ -99,11 +100,11 @@ class MpsControl:
         daemon.check()
         self._require_supervisor()
         home = self._folder.daemon(daemon.name)
-        earlier_error = _read(home / "error")
+        earlier_error = read_text(home / "error")
         self._state(daemon)
         deadline = time.monotonic() + timeout
         while _read_if_locked(home / "ready") != daemon.digest():
-            error = _read(home / "error")
+            error = read_text(home / "error")
             heading, _, reason = error.partition("\n")
             late = time.monotonic() > deadline
             if heading.startswith(daemon.digest()) and (late or error != earlier_error):
@@ -153,7 +154,7 @@ class MpsControl:
 
     def _state(self, daemon: MpsDaemon) -> None:
         path, wish = self._folder.wish(daemon.name), daemon.to_wish()
-        if _read(path).encode() != wish:
+        if read_text(path).encode() != wish:
             try:
                 path.parent.mkdir(exist_ok=True)
                 replace_file(path, wish, durable=False)  # the ledger is the durable record
@@ -193,13 +194,6 @@ def _names(folder: Path, suffix: str) -> frozenset[str]:
     except OSError as error:
         raise TemporaryError(f"cannot list {folder}: {error.strerror}. Repair that folder.") from error
     return frozenset(filter(NAME.fullmatch, (name.removesuffix(suffix) for name in entries if name.endswith(suffix))))
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
 
 
 def _read_if_locked(path: Path) -> str | None:

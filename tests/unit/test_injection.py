@@ -5,6 +5,7 @@ import socket
 import stat
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from dra_gpu.node.injection import Injector, injector
 from dra_gpu.node.injection.root import Root
 from dra_gpu.node.injection.search import find_nvml
 from dra_gpu.node.machine import Machine
+from tests.waiting import wait_for
 
 V = "570.86.015"
 INVENTORY = Inventory(V, 12080, ())
@@ -70,8 +72,9 @@ class Node:
         self.put(path, f"#!/bin/sh\necho NVIDIA CDI Hook version {version}; echo commit: abc\n", self.host)
 
     def age(self):
-        for path in self.root, *self.root.rglob("*"):
-            os.utime(path, (1, 1), follow_symlinks=False)
+        """Until a search is worth remembering. Nothing can set a file's change time back."""
+        changed = max(path.lstat().st_ctime_ns for path in (self.root, *self.root.rglob("*")))
+        wait_for(lambda: time.time_ns() > changed + injector.SETTLING_NANOSECONDS, "the files to settle", every=0.01)
 
     def common(self, **options):
         return Injector(self.machine, **options).common(INVENTORY)
@@ -87,22 +90,23 @@ class Node:
 
 
 @pytest.fixture
-def node(tmp_path):
+def node(tmp_path, monkeypatch):
+    monkeypatch.setattr(injector, "SETTLING_NANOSECONDS", 50_000_000)
     return Node(tmp_path)
 
 
 @pytest.fixture
 def mknod(monkeypatch):
     """Makes plain files look like character devices, which only root could create."""
-    nodes, real_stat = {}, Path.stat
+    nodes, real_stat = {}, os.lstat
 
     def fake_stat(path, **options):
-        if path not in nodes:
+        if Path(path) not in nodes:
             return real_stat(path, **options)
-        major, minor, mode, gid = nodes[path]
+        major, minor, mode, gid = nodes[Path(path)]
         return os.stat_result((stat.S_IFCHR | mode, 0, 0, 1, 0, gid, 0, 0, 0, 0), {"st_rdev": os.makedev(major, minor)})
 
-    monkeypatch.setattr(Path, "stat", fake_stat)
+    monkeypatch.setattr(os, "lstat", fake_stat)
     return lambda file, major, minor, mode=0o666, gid=0: nodes.update({file: (major, minor, mode, gid)})
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from dra_gpu.core.edits import WRITABLE, Mount
 from dra_gpu.node.injection.libraries import Libraries, find_libraries
+from dra_gpu.node.injection.remembered import Questions
 from dra_gpu.node.injection.root import Root, read_text
 from dra_gpu.node.injection.search import PROGRAM_FOLDERS, find_program
 from dra_gpu.node.machine import Machine
@@ -59,7 +60,7 @@ class DriverFiles:
 
 
 def find_driver_files(machine: Machine, version: str) -> DriverFiles:
-    root = Root(machine.driver_root, machine.host_driver_root)
+    root = Root(machine.driver_root, machine.host_driver_root, Questions().ask)
     libraries = find_libraries(root, version)
     folders = (f"/usr/lib/{libraries.architecture}-linux-gnu", "/usr/lib64")
     placed = {f"{folder}/{name}": file for folder in folders for name, file in libraries.files.items()}

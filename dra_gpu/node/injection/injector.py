@@ -9,12 +9,14 @@ from pathlib import Path
 from dra_gpu.core.edits import ContainerEdits, Extras
 from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.core.gpu import Gpu, Inventory
+from dra_gpu.node.files import Signature, signature
 from dra_gpu.node.injection.driver_files import DriverFiles, find_driver_files, ipc_mounts, storage_mounts
-from dra_gpu.node.injection.hooks import HookChoice, choose_hook, hook_files
+from dra_gpu.node.injection.hooks import HookChoice, HookProgram, choose_hook, hook_files
 from dra_gpu.node.injection.libraries import installed_version
 from dra_gpu.node.injection.nodes import UVM, Nodes
 from dra_gpu.node.injection.programs import load_uvm
-from dra_gpu.node.injection.root import Root
+from dra_gpu.node.injection.remembered import Questions, Remembered
+from dra_gpu.node.injection.root import Ask, Root
 from dra_gpu.node.injection.search import find_nvml
 from dra_gpu.node.machine import Machine
 
@@ -24,15 +26,28 @@ SETTLING_NANOSECONDS = 1_000_000_000
 # A hook program that did not answer may only have been slow.
 HOOK_RETRY_SECONDS = 300
 
-Stamps = tuple[tuple[int, int, int] | None, ...]
+Signatures = tuple[Signature | None, ...]
 
 
 @dataclass(frozen=True)
 class _Search:
     version: str
     files: DriverFiles
-    sources: tuple[Path, ...]
-    stamps: Stamps
+    sources: tuple[str, ...]
+    signatures: Signatures
+
+
+@dataclass(frozen=True)
+class _Hook:
+    key: object  # the candidates and their signatures
+    made: float
+    choice: HookChoice
+
+
+@dataclass(frozen=True)
+class _Common:
+    parts: tuple[str, DriverFiles, HookProgram | None, ContainerEdits]
+    edits: ContainerEdits
 
 
 class Injector:
@@ -48,24 +63,19 @@ class Injector:
         self._host = Root(machine.host_root, Path("/"))
         self._lock = threading.Lock()
         self._search: _Search | None = None
-        self._hook: tuple[object, float, HookChoice] | None = None
+        self._hook: _Hook | None = None
+        self._hook_files = Remembered(lambda ask: hook_files(Root(machine.host_root, ask=ask), hooks))
+        self._nodes_and_sockets = Remembered(self._find_nodes_and_sockets)
+        self._common: _Common | None = None
 
     def common(self, inventory: Inventory) -> ContainerEdits:
         """What every GPU container gets. Raises TemporaryError if CUDA could not work with it."""
-        files = self._files(inventory.driver_version)
-        hook = self._hook_choice().program
-        env = [
-            # CUDA images say `all`, and NVIDIA's runtime, where it is installed, would obey.
-            "NVIDIA_VISIBLE_DEVICES=void",
-            f"NVIDIA_CTK_LIBCUDA_DIR={':'.join(files.library_folders)}",
-        ]
-        if hook is None:
-            # Triton otherwise asks the ld cache, which only a hook can update.
-            env.append(f"TRITON_LIBCUDA_PATH={files.library_folders[0]}")
-        mounts = files.mounts + ipc_mounts(self._root) + (storage_mounts(self._root) if self._extras.gds else ())
-        hooks = hook.for_driver(files, inventory.driver_version) if hook else ()
-        nodes = self._nodes()
-        return ContainerEdits(tuple(env), (), mounts, hooks) + self._control(nodes) + nodes.extras(self._extras)
+        version = inventory.driver_version
+        files, hook, rest = self._files(version), self._hook_choice().program, self._nodes_and_sockets.get()
+        known, parts = self._common, (version, files, hook, rest)
+        if known is None or known.parts != parts:
+            known = self._common = _Common(parts, _driver_edits(version, files, hook) + rest)
+        return known.edits
 
     def device(self, gpu: Gpu, instance_ids: tuple[int, int] | None) -> ContainerEdits:
         """The nodes of a GPU, or of the partition with these GPU instance and compute instance IDs."""
@@ -75,8 +85,10 @@ class Injector:
         """The application profile, which shows EGL and Vulkan only the container's GPUs.
 
         Only a hook sees all the claims of a container. A mounted profile would hide the GPUs of the other claims.
+        It uses the program that `common` last found, so that one spec names one program.
         """
-        hook = self._hook_choice().program
+        known = self._hook
+        hook = (known.choice if known else self._hook_choice()).program
         return ContainerEdits(hooks=hook.for_application_profile() if hook and gpus else ())
 
     def describe(self) -> Mapping[str, str]:
@@ -104,47 +116,61 @@ class Injector:
         return facts | ({"problem": " ".join(problems)} if problems else {})
 
     def _nodes(self) -> Nodes:
-        return Nodes(self._machine, self._dev_root)
+        return Nodes(self._machine, self._dev_root, Questions().ask)
 
-    def _control(self, nodes: Nodes) -> ContainerEdits:
+    def _find_nodes_and_sockets(self, ask: Ask) -> ContainerEdits:
+        machine = self._machine
         # Loading it also loads the kernel driver, which an administrator may just have removed.
-        if nodes.major(UVM) is None and (self._machine.proc / "driver/nvidia/version").exists():
+        if self._nodes().major(UVM) is None and (machine.proc / "driver/nvidia/version").exists():
             load_uvm(self._root)
-        return nodes.control()
+        root, nodes = Root(machine.driver_root, machine.host_driver_root, ask), Nodes(machine, self._dev_root, ask)
+        mounts = ipc_mounts(root) + (storage_mounts(root) if self._extras.gds else ())
+        return ContainerEdits(mounts=mounts) + nodes.control() + nodes.extras(self._extras)
 
     def _files(self, version: str) -> DriverFiles:
+        """The search asks too many questions to repeat them, so the files found and their folders stand for it."""
         with self._lock:
             known = self._search
-            if known and known.version == version and known.stamps == _stamps(known.sources):
+            if known and known.version == version and known.signatures == _signatures(known.sources):
                 return known.files
             started = time.time_ns()
             files = find_driver_files(self._machine, version)
-            sources = tuple(map(self._root.here, files.sources))
-            stamps = _stamps(sources)
-            settled = all(stamp and abs(started - stamp[2]) > SETTLING_NANOSECONDS for stamp in stamps)
-            self._search = _Search(version, files, sources, stamps) if settled else None
+            sources = tuple(map(self._root.here_text, files.sources))
+            signatures = _signatures(sources)
+            ages = [abs(started - changed) for _, changed, _ in filter(None, signatures)]
+            settled = len(ages) == len(sources) and min(ages) > SETTLING_NANOSECONDS
+            self._search = _Search(version, files, sources, signatures) if settled else None
             return files
 
     def _hook_choice(self) -> HookChoice:
-        found = hook_files(self._host, self._hook_setting)
-        key = (found, _stamps(map(self._host.here, found.values())))
+        found = self._hook_files.get()
+        key = (found, _signatures(map(self._host.here_text, found.values())))
         with self._lock:
-            if self._hook:
-                known_key, made, choice = self._hook
-                if known_key == key and (choice.program or time.monotonic() < made + HOOK_RETRY_SECONDS):
-                    return choice
+            known = self._hook
+            fresh = known and (known.choice.program or time.monotonic() < known.made + HOOK_RETRY_SECONDS)
+            if known and fresh and known.key == key:
+                return known.choice
+            self._hook = None
             choice = choose_hook(self._host, self._hook_setting)
-            self._hook = (key, time.monotonic(), choice)
+            self._hook = _Hook(key, time.monotonic(), choice)
             return choice
 
 
-def _stamps(paths: Iterable[Path]) -> Stamps:
-    return tuple(map(_stamp, paths))
+def _driver_edits(version: str, files: DriverFiles, hook: HookProgram | None) -> ContainerEdits:
+    env = [
+        # CUDA images say `all`, and NVIDIA's runtime, where it is installed, would obey.
+        "NVIDIA_VISIBLE_DEVICES=void",
+        f"NVIDIA_CTK_LIBCUDA_DIR={':'.join(files.library_folders)}",
+    ]
+    if hook is None:
+        # Triton otherwise asks the ld cache, which only a hook can update.
+        env.append(f"TRITON_LIBCUDA_PATH={files.library_folders[0]}")
+    return ContainerEdits(tuple(env), (), files.mounts, hook.for_driver(files, version) if hook else ())
 
 
-def _stamp(path: Path) -> tuple[int, int, int] | None:
+def _signatures(paths: Iterable[str]) -> Signatures:
+    """Empty if one cannot be read, as after a driver container's mount has gone stale."""
     try:
-        found = path.stat()
+        return tuple(map(signature, paths))
     except OSError:
-        return None
-    return found.st_dev, found.st_ino, found.st_mtime_ns
+        return ()

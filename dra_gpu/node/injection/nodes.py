@@ -1,4 +1,4 @@
-"""Device nodes. Their numbers change when a module is reloaded, so nothing here is remembered."""
+"""Device nodes. Their numbers change when a module is reloaded, so each answer rests on a fresh look."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 from dra_gpu.core.edits import ContainerEdits, DeviceNode, Extras
 from dra_gpu.core.errors import TemporaryError
 from dra_gpu.core.gpu import Gpu
-from dra_gpu.node.injection.root import Root, read_text
+from dra_gpu.node.injection.root import Ask, Root, ask_now, read_text
 from dra_gpu.node.machine import Machine
 
 # Fixed in the kernel's list of devices. The majors of uvm and of the capabilities are handed out at load time.
@@ -20,15 +20,16 @@ MODESET_MINOR = 254
 CAPABILITY_MODE = 0o444
 CONTROL = "/dev/nvidiactl"
 UVM = "nvidia-uvm"
+BOARDS = "driver/nvidia/gpus"  # in /proc
 
 
 class Nodes:
-    def __init__(self, machine: Machine, dev_root: Path | None) -> None:
-        self._machine = machine
-        self.root = _dev_root(machine, dev_root)
+    def __init__(self, machine: Machine, dev_root: Path | None, ask: Ask = ask_now) -> None:
+        self._machine, self._ask = machine, ask
+        self.root = _dev_root(machine, dev_root, ask)
 
     def major(self, driver: str) -> int | None:
-        characters = read_text(self._machine.proc / "devices").partition("Block devices:")[0]
+        characters = self._read("devices").partition("Block devices:")[0]
         match = re.search(rf"^ *(\d+) {re.escape(driver)}$", characters, re.MULTILINE)
         return int(match[1]) if match else None
 
@@ -78,7 +79,8 @@ class Nodes:
         return _edits(nodes)
 
     def gpu(self, gpu: Gpu, instance_ids: tuple[int, int] | None) -> ContainerEdits:
-        gpu = replace(gpu, minor=self._current_minor(gpu))
+        if (minor := self._current_minor(gpu)) != gpu.minor:
+            gpu = replace(gpu, minor=minor)
         if gpu.minor is None:
             raise TemporaryError(
                 f"the driver reports no device node for {gpu.uuid}, so it cannot be given to one container. "
@@ -93,8 +95,7 @@ class Nodes:
 
     def _current_minor(self, gpu: Gpu) -> int | None:
         """A reset or a MIG switch can pass a minor to another board, and NVML's last answer may be older than that."""
-        boards = Root(self._machine.proc / "driver/nvidia/gpus")
-        listed = boards.names("/")
+        listed = Root(f"{self._machine.proc}/{BOARDS}", ask=self._ask).names("/")
         if not listed or gpu.pci_bus_id is None:
             return gpu.minor
         if gpu.pci_bus_id not in listed:
@@ -102,7 +103,7 @@ class Nodes:
                 f"the kernel driver no longer lists {gpu.uuid} at {gpu.pci_bus_id}. "
                 "Look for NVIDIA errors in the node's kernel log."
             )
-        match = re.search(r"^Device Minor:\s*(\d+)", read_text(boards.here(f"{gpu.pci_bus_id}/information")), re.M)
+        match = re.search(r"^Device Minor:\s*(\d+)", self._read(f"{BOARDS}/{gpu.pci_bus_id}/information"), re.M)
         return int(match[1]) if match else gpu.minor
 
     def _graphics(self, gpu: Gpu, instance_id: int) -> list[DeviceNode | None]:
@@ -114,7 +115,7 @@ class Nodes:
 
     def _drm(self, gpu: Gpu) -> list[DeviceNode | None]:
         nodes = []
-        for name in Root(self._machine.sys).names(f"/bus/pci/devices/{gpu.pci_bus_id}/drm"):
+        for name in Root(f"{self._machine.sys}/bus/pci/devices/{gpu.pci_bus_id}/drm", ask=self._ask).names("/"):
             if match := re.fullmatch(r"(card|render)D?\d+", name):
                 nodes.append(self._existing(f"/dev/dri/{name}"))
                 # A link on the host. A second node with the same numbers needs no hook.
@@ -124,19 +125,19 @@ class Nodes:
         return nodes
 
     def _capability(self, gpu: Gpu, part: str) -> DeviceNode:
-        drivers = self._machine.proc / "driver"
-        own_file = drivers / f"nvidia/capabilities/gpu{gpu.minor}/mig/{part}/access"
-        fields = dict(re.findall(r"^(\w+): *(\d+)$", read_text(own_file), re.MULTILINE))
+        own_file = f"driver/nvidia/capabilities/gpu{gpu.minor}/mig/{part}/access"
+        fields = dict(re.findall(r"^(\w+): *(\d+)$", self._read(own_file), re.MULTILINE))
         minor = fields.get("DeviceFileMinor")
         if minor is None:
-            table = read_text(drivers / "nvidia-caps/mig-minors")
+            table = self._read("driver/nvidia-caps/mig-minors")
             match = re.search(rf"^gpu{gpu.minor}/{part}/access +(\d+)$", table, re.MULTILINE)
             minor = match[1] if match else None
         major = self.major("nvidia-caps")
         if minor is None or major is None:
             raise TemporaryError(
-                f"the kernel lists no capability device for partition {part} of {gpu.uuid}: looked in {own_file}, "
-                "mig-minors and /proc/devices. Check with `nvidia-smi -L` that the partition exists."
+                f"the kernel lists no capability device for partition {part} of {gpu.uuid}: looked in "
+                f"{self._machine.proc}/{own_file}, mig-minors and /proc/devices. "
+                "Check with `nvidia-smi -L` that the partition exists."
             )
         mode = int(fields.get("DeviceFileMode", CAPABILITY_MODE))
         return self._numbered(f"/dev/nvidia-caps/nvidia-cap{minor}", major, int(minor), mode)
@@ -150,25 +151,22 @@ class Nodes:
 
     def _existing(self, path: str) -> DeviceNode | None:
         resolved = self.root.resolve(path)
-        if resolved is None:
+        if resolved is None or (found := self.root.entry(resolved)) is None or not stat.S_ISCHR(found.mode):
             return None
-        try:
-            found = self.root.here(resolved).stat()
-        except OSError:
-            return None
-        if not stat.S_ISCHR(found.st_mode):
-            return None
-        major, minor = os.major(found.st_rdev), os.minor(found.st_rdev)
-        return DeviceNode(path, self.root.on_host(resolved), major, minor, found.st_mode & 0o777, found.st_gid)
+        major, minor = os.major(found.device), os.minor(found.device)
+        return DeviceNode(path, self.root.on_host(resolved), major, minor, found.mode & 0o777, found.gid)
+
+    def _read(self, in_proc: str) -> str:
+        return self._ask(read_text, f"{self._machine.proc}/{in_proc}")
 
 
-def _dev_root(machine: Machine, chosen: Path | None) -> Root:
-    driver = Root(machine.driver_root, machine.host_driver_root)
+def _dev_root(machine: Machine, chosen: Path | None, ask: Ask) -> Root:
+    driver = Root(machine.driver_root, machine.host_driver_root, ask)
     if chosen == machine.host_driver_root or (chosen is None and driver.folder("/dev")):
         return driver
     chosen = chosen or Path("/")
-    host = Root(machine.host_root)
-    return Root(host.here(host.resolve(str(chosen)) or str(chosen)), chosen)
+    host = Root(machine.host_root, ask=ask)
+    return Root(host.here_text(host.resolve(str(chosen)) or str(chosen)), chosen, ask)
 
 
 def _edits(found: Iterable[DeviceNode | None]) -> ContainerEdits:
