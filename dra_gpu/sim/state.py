@@ -11,11 +11,14 @@ COMPUTE_MODES = {0: "DEFAULT", 2: "PROHIBITED", 3: "EXCLUSIVE_PROCESS"}
 
 
 class Code(IntEnum):
+    """Written out, because pynvml is slow to import and most `sim` commands need nothing else of it."""
+
     SUCCESS = 0
     UNINITIALIZED = 1
     INVALID_ARGUMENT = 2
     NOT_SUPPORTED = 3
     NO_PERMISSION = 4
+    ALREADY_INITIALIZED = 5
     NOT_FOUND = 6
     INSUFFICIENT_SIZE = 7
     INSUFFICIENT_POWER = 8
@@ -32,11 +35,15 @@ class Code(IntEnum):
     IN_USE = 19
     MEMORY = 20
     NO_DATA = 21
+    VGPU_ECC_NOT_SUPPORTED = 22
     INSUFFICIENT_RESOURCES = 23
+    FREQ_NOT_SUPPORTED = 24
     ARGUMENT_VERSION_MISMATCH = 25
+    DEPRECATED = 26
     NOT_READY = 27
     GPU_NOT_FOUND = 28
     INVALID_STATE = 29
+    RESET_TYPE_NOT_SUPPORTED = 30
     UNKNOWN = 999
 
 

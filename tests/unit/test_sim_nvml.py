@@ -1,109 +1,18 @@
-"""The simulator, seen through pynvml's own functions."""
+"""What simulated GPUs say about themselves, seen through pynvml's own functions."""
 
-import contextlib
 import ctypes
-import math
 import os
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pynvml as nvml
-import pytest
 
-from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.sim import control
-from dra_gpu.sim.create import create
-from dra_gpu.sim.library import load
-from dra_gpu.sim.machine import simulated_machine
-from dra_gpu.sim.models import MODELS
 from dra_gpu.sim.state import Code
-from dra_gpu.sim.store import Store
+from tests.unit import sim_nvml
+from tests.unit.sim_nvml import gpu, in_mig_mode, refused
 from tests.waiting import wait_for
 
-NO_ATTACH = nvml.NVML_INIT_FLAG_NO_ATTACH
-NONE = 0xFFFFFFFF
-gpu = nvml.nvmlDeviceGetHandleByIndex
-
-
-@pytest.fixture
-def start(tmp_path, monkeypatch):
-    libraries = []
-
-    def start(gpus, flags=NO_ATTACH, **options):
-        create(tmp_path, gpus, **options)
-        libraries.append(load(tmp_path))
-        monkeypatch.setattr(nvml, "nvmlLib", libraries[-1])
-        monkeypatch.setattr(nvml, "_nvmlGetFunctionPointer_cache", {})
-        nvml.nvmlInitWithFlags(flags)
-        return tmp_path
-
-    yield start
-    for library in libraries:
-        library.close()
-
-
-@contextlib.contextmanager
-def refused(code):
-    with pytest.raises(nvml.NVMLError) as raised:
-        yield
-    assert raised.value.value == code
-
-
-@contextlib.contextmanager
-def other_client(folder, code="pass"):
-    """A process that attaches to every GPU, runs the code and waits. It ends by SIGKILL."""
-    script = (
-        "import pathlib, sys, pynvml as nvml; from dra_gpu.sim.library import load\n"
-        f"nvml.nvmlLib = load(pathlib.Path(sys.argv[1])); nvml.nvmlInit(); print(flush=True)\n{code}\ninput()"
-    )
-    with subprocess.Popen(
-        [sys.executable, "-c", script, folder], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as child:
-        try:
-            assert child.stdout.readline() == b"\n"
-            yield
-        finally:
-            child.kill()
-
-
-def profiles(handle):
-    found = {}
-    for index in range(nvml.NVML_GPU_INSTANCE_PROFILE_COUNT):
-        with contextlib.suppress(nvml.NVMLError_NotSupported):
-            found[index] = nvml.nvmlDeviceGetGpuInstanceProfileInfo(handle, index)
-    return found
-
-
-def placements(handle, profile_id):
-    count = ctypes.c_uint()
-    nvml.nvmlDeviceGetGpuInstancePossiblePlacements(handle, profile_id, None, ctypes.byref(count))
-    array = (nvml.c_nvmlGpuInstancePlacement_t * count.value)()
-    nvml.nvmlDeviceGetGpuInstancePossiblePlacements(handle, profile_id, array, ctypes.byref(count))
-    return [(placement.start, placement.size) for placement in array]
-
-
-def place(handle, profile_id, start, size):
-    placement = nvml.c_nvmlGpuInstancePlacement_t(start, size)
-    return nvml.nvmlDeviceCreateGpuInstanceWithPlacement(handle, profile_id, ctypes.byref(placement))
-
-
-def in_mig_mode(index=0):
-    assert nvml.nvmlDeviceSetMigMode(gpu(index), 1) == Code.SUCCESS
-    return gpu(index)
-
-
-def watch(*handles):
-    events = nvml.nvmlEventSetCreate()
-    for handle in handles:
-        nvml.nvmlDeviceRegisterEvents(handle, nvml.nvmlEventTypeXidCriticalError, events)
-    return events
-
-
-def recovery_action(handle):
-    (field,) = nvml.nvmlDeviceGetFieldValues(handle, [230])
-    assert field.nvmlReturn == Code.SUCCESS
-    return field.value.uiVal
+start = sim_nvml.start
 
 
 def test_an_h100_describes_itself(start):
@@ -196,300 +105,6 @@ def test_sessions_are_counted_and_handles_end_with_them(start):
         nvml.nvmlDeviceGetName(handle)
 
 
-@pytest.mark.parametrize("model", [name for name, model in MODELS.items() if model.profiles])
-def test_each_profile_has_nvidias_name_and_fits_as_often_as_it_says(start, model):
-    control.mig(start(model), 0)
-    handle = gpu(0)
-    total = nvml.nvmlDeviceGetMemoryInfo(handle).total
-    for info in profiles(handle).values():
-        gb = math.floor(math.ceil(info.memorySizeMB * 2**20 / total * 8) / 8 * math.ceil(total / 2**30) + 0.5)
-        assert info.name.startswith(f"MIG {info.sliceCount}g.{gb}gb")
-        assert nvml.nvmlDeviceGetGpuInstanceRemainingCapacity(handle, info.id) == info.instanceCount
-        made = [nvml.nvmlDeviceCreateGpuInstance(handle, info.id) for _ in range(info.instanceCount)]
-        with refused(Code.INSUFFICIENT_RESOURCES):
-            nvml.nvmlDeviceCreateGpuInstance(handle, info.id)
-        for instance in made:
-            placement = nvml.nvmlGpuInstanceGetInfo(instance).placement
-            assert (placement.start, placement.size) in placements(handle, info.id)
-            nvml.nvmlGpuInstanceDestroy(instance)
-
-
-def test_placements_collide_and_ids_come_back(start):
-    start("h100")
-    assert {index: info.id for index, info in profiles(gpu(0)).items()} == {
-        0: 19,
-        1: 14,
-        2: 9,
-        3: 5,
-        4: 0,
-        7: 20,
-        9: 15,
-    }
-    with refused(Code.NOT_SUPPORTED):
-        place(gpu(0), 19, 0, 1)
-    handle = in_mig_mode()
-    first = place(handle, 20, 5, 1)
-    assert nvml.nvmlGpuInstanceGetInfo(first).id == 12
-    for colliding in ((9, 4, 4), (20, 5, 1), (20, 0, 1)):
-        with refused(Code.INSUFFICIENT_RESOURCES):
-            place(handle, *colliding)
-    for impossible in ((19, 7, 1), (9, 0, 3), (1, 0, 2)):
-        with refused(Code.INVALID_ARGUMENT):
-            place(handle, *impossible)
-    nvml.nvmlGpuInstanceDestroy(first)
-    assert nvml.nvmlGpuInstanceGetInfo(place(handle, 19, 5, 1)).id == 12
-    with refused(Code.INVALID_ARGUMENT):
-        nvml.nvmlGpuInstanceDestroy(first)
-
-
-def test_compute_instances_have_handles_and_hold_their_instance(start):
-    folder = start("h200")
-    handle = in_mig_mode()
-    instance = place(handle, 9, 4, 4)
-    with refused(Code.NOT_FOUND):
-        nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, 0)
-    computes = [
-        nvml.nvmlGpuInstanceCreateComputeInstance(
-            instance, nvml.nvmlGpuInstanceGetComputeInstanceProfileInfo(instance, index, 0).id
-        )
-        for index in (1, 0)
-    ]
-    with refused(Code.INSUFFICIENT_RESOURCES):
-        nvml.nvmlGpuInstanceCreateComputeInstance(instance, 0)
-    device = nvml.nvmlDeviceGetHandleByUUID(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, 1)))
-    assert nvml.nvmlDeviceGetName(device) == "NVIDIA H200 MIG 1c.3g.71gb"
-    assert (nvml.nvmlDeviceGetGpuInstanceId(device), nvml.nvmlDeviceGetComputeInstanceId(device)) == (2, 1)
-    attributes = nvml.nvmlDeviceGetAttributes(device)
-    assert (attributes.memorySizeMB, attributes.computeInstanceSliceCount, attributes.sharedJpegCount) == (71168, 1, 3)
-    assert nvml.nvmlDeviceGetUUID(nvml.nvmlComputeInstanceGetInfo(computes[1]).device) == control.uuid_of(folder, 0)
-    control.add_process(folder, 0, 4242, memory_mib=100, start=4, compute_instance=1)
-    (process,) = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
-    assert (process.pid, process.gpuInstanceId, process.computeInstanceId) == (4242, 2, 1)
-    assert nvml.nvmlDeviceGetMemoryInfo(device).used == process.usedGpuMemory == 100 * 2**20
-    assert nvml.nvmlDeviceGetGraphicsRunningProcesses(handle) == []
-    nvml.nvmlComputeInstanceDestroy(computes[0])
-    with refused(Code.IN_USE):
-        nvml.nvmlComputeInstanceDestroy(computes[1])
-    control.remove_processes(folder, 0)
-    with refused(Code.IN_USE):
-        nvml.nvmlGpuInstanceDestroy(instance)
-    with refused(Code.IN_USE):
-        nvml.nvmlDeviceSetMigMode(handle, 0)
-    nvml.nvmlComputeInstanceDestroy(computes[1])
-    nvml.nvmlGpuInstanceDestroy(instance)
-    with refused(Code.NOT_FOUND):
-        nvml.nvmlDeviceGetGpuInstanceById(handle, 2)
-
-
-def test_hopper_changes_mode_only_when_idle(start):
-    folder = start("h100")
-    handle = gpu(0)
-    events = watch(handle)
-    assert nvml.nvmlDeviceSetMigMode(handle, 1) == Code.IN_USE
-    nvml.nvmlEventSetFree(events)
-    with other_client(folder):
-        assert nvml.nvmlDeviceSetMigMode(handle, 1) == Code.IN_USE
-    assert control.attached(folder, 0)
-    control.add_process(folder, 0, 7)
-    assert nvml.nvmlDeviceSetMigMode(handle, 1) == Code.IN_USE
-    assert nvml.nvmlDeviceGetMigMode(handle) == [0, 1]
-    control.remove_processes(folder, 0)
-    assert nvml.nvmlDeviceSetMigMode(handle, 1) == Code.SUCCESS
-    with refused(Code.INVALID_ARGUMENT):
-        nvml.nvmlDeviceGetMigMode(handle)
-    assert nvml.nvmlDeviceGetMigMode(gpu(0)) == [1, 1]
-
-
-def test_ampere_needs_a_reset_which_needs_its_clients_gone(start):
-    folder = start("a100-40gb")
-    assert nvml.nvmlDeviceSetMigMode(gpu(0), 1) == Code.RESET_REQUIRED
-    assert nvml.nvmlDeviceGetMigMode(gpu(0)) == [0, 1]
-    with pytest.raises(TemporaryError, match="in use by an NVML client"):
-        control.reset(folder, 0, patience=0)
-    nvml.nvmlShutdown()
-    control.reset(folder, 0, patience=0)
-    nvml.nvmlInit()
-    assert nvml.nvmlDeviceGetMigMode(gpu(0)) == [1, 1]
-
-
-def test_an_administrator_waits_for_the_client_to_let_go(start):
-    folder = start("a30")
-    handle = gpu(0)
-    with pytest.raises(TemporaryError, match="MIG mode"):
-        control.mig(folder, 0, ["2g.12gb"], patience=0)
-    assert nvml.nvmlDeviceGetMigMode(handle) == [0, 0]
-    with ThreadPoolExecutor() as pool:
-        done = pool.submit(control.mig, folder, 0, ["2g.12gb"], patience=90)
-        wait_for(lambda: nvml.nvmlDeviceGetMigMode(handle) == [0, 1])
-        nvml.nvmlShutdown()
-        done.result()
-    assert control.show(folder)["gpus"][0]["migInstances"] == [{"profile": "2g.12gb", "start": 0}]
-
-
-def test_a_new_layout_spares_the_instances_that_it_keeps(start):
-    folder = start("h100")
-    control.mig(folder, 0, ["3g.40gb"])
-    device = nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu(0), 0)
-    control.add_process(folder, 0, 7, start=0)
-    control.mig(folder, 0, ["3g.40gb", "1g.10gb"])
-    assert [process.pid for process in nvml.nvmlDeviceGetComputeRunningProcesses(device)] == [7]
-    with pytest.raises(TemporaryError, match="process 7"):
-        control.mig(folder, 0, ["7g.80gb"])
-
-
-def test_a_vgpu_guest_can_neither_partition_nor_reset(start):
-    folder = start("h100")
-    control.set_virtualization(folder, 0, "vgpu")
-    assert nvml.nvmlDeviceGetVirtualizationMode(gpu(0)) == 2
-    with refused(Code.NOT_SUPPORTED):
-        nvml.nvmlDeviceSetMigMode(gpu(0), 1)
-    with pytest.raises(InputError, match="virtual machine"):
-        control.reset(folder, 0)
-
-
-def test_each_event_set_gets_the_later_events_of_its_gpus(start):
-    folder = start("h100:2")
-    control.mig(folder, 1, ["1g.10gb@2"])
-    control.xid(folder, 0, 13)
-    both, first = watch(gpu(0), gpu(1)), watch(gpu(0))
-    with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(nvml.nvmlEventSetWait, both, 90_000)
-        control.xid(folder, 1, 31, start=2)
-        event = waiting.result()
-    assert (nvml.nvmlDeviceGetIndex(event.device), event.eventData, event.gpuInstanceId) == (1, 31, 9)
-    control.xid(folder, 0, 43)
-    for events in (both, first):
-        event = nvml.nvmlEventSetWait(events, 0)
-        assert (event.eventType, event.eventData, event.gpuInstanceId, event.computeInstanceId) == (8, 43, NONE, NONE)
-        with refused(Code.TIMEOUT):
-            nvml.nvmlEventSetWait(events, 1)
-
-
-def test_xids_have_side_effects_until_a_reset(start):
-    folder = start("h100:4")
-    events = watch(gpu(3))
-    for minor, xid in enumerate((13, 48, 119, 79)):
-        control.xid(folder, minor, xid)
-    assert [recovery_action(gpu(index)) for index in range(3)] == [0, 4, 1]
-    assert [nvml.nvmlDeviceGetTotalEccErrors(gpu(index), 1, 0) for index in range(3)] == [0, 1, 0]
-    assert nvml.nvmlEventSetWait(events, 0).eventData == 79
-    with refused(Code.GPU_IS_LOST):
-        nvml.nvmlEventSetWait(events, 0)
-    with refused(Code.GPU_IS_LOST):
-        gpu(3)
-    nvml.nvmlShutdown()
-    for minor in range(4):
-        control.reset(folder, minor, patience=0)
-    nvml.nvmlInit()
-    assert [recovery_action(gpu(index)) for index in range(4)] == [0] * 4
-    assert [nvml.nvmlDeviceGetTotalEccErrors(gpu(1), 1, lifetime) for lifetime in (0, 1)] == [0, 1]
-
-
-def test_a_reboot_ends_sessions_and_only_ampere_keeps_its_mode(start):
-    folder = start("h100,a100-80gb,l4")
-    boot = simulated_machine(folder).boot_id()
-    for minor in (0, 1):
-        control.mig(folder, minor, ["1g.10gb"])
-    nvml.nvmlDeviceSetComputeMode(gpu(2), 3)
-    assert nvml.nvmlDeviceGetComputeMode(gpu(2)) == 3
-    control.fail(folder, "UNKNOWN")
-    control.reboot(folder)
-    assert simulated_machine(folder).boot_id() != boot
-    assert not control.attached(folder, 2)
-    with refused(Code.DRIVER_NOT_LOADED):
-        nvml.nvmlDeviceGetCount()
-    nvml.nvmlInit()
-    assert [nvml.nvmlDeviceGetMigMode(gpu(index)) for index in (0, 1)] == [[0, 0], [1, 1]]
-    assert nvml.nvmlDeviceGetGpuInstanceRemainingCapacity(gpu(1), 19) == 7
-    assert nvml.nvmlDeviceGetComputeMode(gpu(2)) == 0
-
-
-def test_an_old_library_cannot_use_a_new_driver(start):
-    folder = start("l4")
-    control.unload_driver(folder)
-    with refused(Code.DRIVER_NOT_LOADED):
-        nvml.nvmlInit()
-    control.upgrade_driver(folder, "590.48.01")
-    with refused(Code.LIB_RM_VERSION_MISMATCH):
-        nvml.nvmlInit()
-    start("l4", if_missing=True)
-    assert nvml.nvmlSystemGetDriverVersion() == "590.48.01"
-
-
-def test_a_removed_gpu_gives_up_its_index(start):
-    folder = start("t4,l4")
-    removed = gpu(0)
-    control.remove(folder, 0)
-    assert (nvml.nvmlDeviceGetCount(), nvml.nvmlDeviceGetMinorNumber(gpu(0))) == (1, 1)
-    assert not (folder / "dev/nvidia0").exists()
-    with refused(Code.GPU_IS_LOST):
-        nvml.nvmlDeviceGetName(removed)
-    control.restore(folder, 0)
-    assert nvml.nvmlDeviceGetName(gpu(0)) == "Tesla T4"
-
-
-def test_a_failure_keeps_to_its_call_gpu_and_count(start):
-    folder = start("l4:2")
-    control.fail(folder, "IN_USE", call="nvmlDeviceGetPciInfo", gpu=1, times=2)
-    control.missing(folder, "nvmlDeviceGetAddressingMode")
-    assert nvml.nvmlDeviceGetPciInfo(gpu(0)).bus == 0x1A
-    for _ in range(2):
-        with refused(Code.IN_USE):
-            nvml.nvmlDeviceGetPciInfo(gpu(1))
-    assert nvml.nvmlDeviceGetPciInfo(gpu(1)).bus == 0x1B
-    with refused(Code.FUNCTION_NOT_FOUND):
-        nvml.nvmlDeviceGetAddressingMode(gpu(0))
-
-
-def test_a_hung_call_holds_up_no_other_and_goes_on_when_released(start):
-    folder = start("h100:2")
-    stuck, free = in_mig_mode(0), in_mig_mode(1)
-    control.hang(folder, gpu=0, times=1)
-    with ThreadPoolExecutor() as pool:
-        try:
-            waiting = pool.submit(place, stuck, 19, 0, 1)
-            wait_for(lambda: Store(folder).node().faults[0].times == 0)
-            place(free, 19, 0, 1)
-            place(stuck, 19, 1, 1)
-            assert not waiting.done()
-        finally:
-            control.clear_faults(folder)
-        assert nvml.nvmlGpuInstanceGetInfo(waiting.result()).id == 7
-
-
-def test_a_slow_call_sleeps_for_its_seconds(start, monkeypatch):
-    folder, naps = start("l4:2"), []
-    handles = [gpu(0), gpu(1)]
-    control.slow(folder, 1.5, gpu=1)
-    monkeypatch.setattr("dra_gpu.sim.faults.time.sleep", naps.append)
-    assert list(map(nvml.nvmlDeviceGetMinorNumber, handles)) == [0, 1]
-    assert naps == [1.5]
-
-
-def test_of_racing_threads_exactly_one_gets_each_placement(start):
-    start("h100")
-    handle = in_mig_mode()
-    with ThreadPoolExecutor(8) as pool:
-        tries = [pool.submit(place, handle, 19, start, 1) for start in range(7) for _ in range(4)]
-    assert sorted(nvml.nvmlGpuInstanceGetInfo(one.result()).id for one in tries if not one.exception()) == [
-        *range(7, 14)
-    ]
-
-
-def test_a_client_killed_while_it_writes_leaves_a_usable_gpu(start):
-    folder = start("h100")
-    control.mig(folder, 0)
-    churn = (
-        "handle = nvml.nvmlDeviceGetHandleByIndex(0)\n"
-        "while True: nvml.nvmlGpuInstanceDestroy(nvml.nvmlDeviceCreateGpuInstance(handle, 19))"
-    )
-    store, uuid = Store(folder), control.uuid_of(folder, 0)
-    with other_client(folder, churn):
-        wait_for(lambda: store.gpu(uuid).serial > 20, every=0)
-    control.reset(folder, 0, patience=0)
-    assert nvml.nvmlGpuInstanceGetInfo(place(gpu(0), 0, 0, 8)).id == 0
-
-
 def test_readings_are_what_was_set(start):
     folder = start("h100")
     handle = gpu(0)
@@ -507,25 +122,40 @@ def test_readings_are_what_was_set(start):
         nvml.nvmlDeviceGetUtilizationRates(in_mig_mode())
 
 
-def test_in_a_virtual_machine_ampere_changes_mode_at_the_next_boot(start):
-    folder = start("a100-40gb")
-    control.set_virtualization(folder, 0, "passthrough")
-    with pytest.raises(InputError, match="Reboot instead"):
-        control.mig(folder, 0)
-    control.reboot(folder)
-    nvml.nvmlInit()
-    assert nvml.nvmlDeviceGetMigMode(gpu(0)) == [1, 1]
-
-
-def test_turing_retires_pages_where_later_boards_remap_rows(start):
-    control.xid(start("t4,l4"), 0, 63)
-    assert nvml.nvmlDeviceGetRetiredPagesPendingStatus(gpu(0)) == 1
-    with refused(Code.NOT_SUPPORTED):
-        nvml.nvmlDeviceGetRetiredPagesPendingStatus(gpu(1))
-
-
 def test_only_a_real_process_has_a_name(start):
     start("l4")
     assert nvml.nvmlSystemGetProcessName(os.getpid()) == sys.orig_argv[0]
     with refused(Code.NOT_FOUND):
         nvml.nvmlSystemGetProcessName(2**22 + 1)
+
+
+def test_a_process_name_is_cropped_to_the_buffer(start):
+    start("l4")
+    name, get_name = ctypes.create_string_buffer(4), nvml.nvmlLib.nvmlSystemGetProcessName
+    assert (get_name(os.getpid(), name, len(name)), name.value) == (Code.SUCCESS, sys.orig_argv[0].encode()[:3])
+    assert get_name(os.getpid(), name, 0) == Code.INVALID_ARGUMENT
+
+
+def test_a_bus_id_may_lack_its_domain_or_its_function(start):
+    start("l4:2")
+    for text in "0:1B:0.0", "0000:1b:00", "1b:00.0":
+        assert nvml.nvmlDeviceGetIndex(nvml.nvmlDeviceGetHandleByPciBusId(text)) == 1
+    for text in "1:1b:00.0", "0:1b:00.1":
+        with refused(Code.NOT_FOUND):
+            nvml.nvmlDeviceGetHandleByPciBusId(text)
+    for text in "", "1b:00", "0:1g:00.0":
+        with refused(Code.INVALID_ARGUMENT):
+            nvml.nvmlDeviceGetHandleByPciBusId(text)
+
+
+def test_a_card_has_module_id_zero_and_one_temperature_sensor(start):
+    start("l4")
+    assert nvml.nvmlDeviceGetModuleId(gpu(0)) == 0
+    for read in nvml.nvmlDeviceGetTemperature, nvml.nvmlDeviceGetTemperatureV:
+        with refused(Code.INVALID_ARGUMENT):
+            read(gpu(0), 99)
+
+
+def test_the_error_codes_are_those_of_pynvml():
+    theirs = {name: code for name, code in vars(nvml).items() if name.startswith("NVML_ERROR_")}
+    assert {f"NVML_ERROR_{code.name}": code for code in Code if code} == theirs

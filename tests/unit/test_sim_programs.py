@@ -82,7 +82,8 @@ def test_the_kernel_files_describe_each_gpu(tmp_path):
     devices = sorted((tmp_path / "sys/bus/pci/devices").iterdir())
     assert [(device / "numa_node").read_text() for device in devices] == ["0\n"] * 4 + ["1\n"] * 4
     assert devices[0].resolve().parts[-3:] == ("pci0000:18", "0000:18:01.0", "0000:1a:00.0")
-    assert all((tmp_path / "dev/dri" / node.name).exists() for device in devices for node in (device / "drm").iterdir())
+    drm_nodes = sorted(node.name for device in devices for node in (device / "drm").iterdir())
+    assert (len(drm_nodes), drm_nodes) == (16, sorted(node.name for node in (tmp_path / "dev/dri").iterdir()))
     minors = dict(line.split() for line in (tmp_path / "proc/driver/nvidia-caps/mig-minors").read_text().splitlines())
     assert len(set(minors.values())) == len(minors) == 2 + 8 * 15 * 9
     assert (minors["gpu0/gi0/access"], minors["gpu1/gi0/ci0/access"]) == ("3", "139")

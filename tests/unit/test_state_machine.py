@@ -5,16 +5,9 @@ who has them, and a container starts the moment that its spec can be read. Befor
 be killed or something else may happen. The verdict comes from the containers and the GPUs, never from the ledger.
 """
 
-import json
 import os
-import secrets
 import shutil
 import sys
-import tempfile
-import time
-from collections import Counter
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import structlog
@@ -22,21 +15,14 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from dra_gpu.core.config import Config, Rule
-from dra_gpu.core.errors import DraGpuError
-from dra_gpu.node.locks import Locks
-from dra_gpu.node.machine import Machine
 from tests import damage
 from tests.unit.model.agent import Agent
-from tests.unit.model.boards import Boards
-from tests.unit.model.world import World
+from tests.unit.model.stage import MEANWHILE, Stage
 
 SEED = int(os.environ.get("MACHINE_SEED", 1))
 EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", 50))
 
-SHARES, LONGEST_QUEUE = 2, 3
-CONFIG = Config(default_mig="dynamic", rules=(Rule(shares=SHARES),))
-MODELS = ("h100", "l4")
+LONGEST_QUEUE = 3
 SMALL, NEXT_SMALL, LARGE = "gpu-0-mig-1g10gb-19-0", "gpu-0-mig-1g10gb-19-4", "gpu-0-mig-3g40gb-9-0"
 SHARE, NEXT_SHARE = "gpu-1-share-1-of-2", "gpu-1-share-2-of-2"
 
@@ -45,130 +31,11 @@ LEGACY_IDS = [("GPU-0",), ("GPU-1",), ("GPU-0", "GPU-1")]
 
 claimed, legacy_ids = st.sampled_from(CLAIMED), st.sampled_from(LEGACY_IDS)
 which, either = st.integers(0, 3), st.integers(0, 1)
-MEANWHILE = ("other_prepares", "other_unprepares", "other_loops", "other_allocates", "record_goes", "pod_is_deleted")
 # At which durable step of an action something intervenes, and what.
 mishaps = st.none() | st.tuples(st.integers(0, 3) | st.integers(0, 14), st.just("kill") | st.sampled_from(MEANWHILE))
 
 
-class Killed(BaseException):
-    pass
-
-
-class Clock:
-    def __init__(self):
-        self.now = 1e9
-
-    def __call__(self):
-        self.now += 0.001
-        return self.now
-
-
-class Node(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        self.mishap, self.acting, self.copies_are_lost = None, [], False
-        self.world, self.boards = World(self.folder), Boards(MODELS, self.before_durable_step)
-        self.machine = Machine(self.folder, self.folder, proc=self.folder / "proc")
-        self.boot_file = self.folder / "proc/sys/kernel/random/boot_id"
-        self.boot_file.parent.mkdir(parents=True)
-        self.boot_file.write_text("first")
-        self.agents = [self.new_agent(), self.new_agent()]  # the first one leads
-        self.ledger, self.cdi = self.agents[0].parts.ledger.folder, self.folder / "cdi"
-        Node.current = self
-        self.settle()
-
-    def new_agent(self):
-        agent = Agent(self.world, self.machine, self.boards, CONFIG)
-        agent.parts.fitter.injector = self.boards
-        return agent
-
-    # How the driver is called
-
-    def act(self, number, action, mishap=None):
-        """True: it succeeded."""
-        if mishap:
-            self.mishap = list(mishap)
-        self.acting.append(number)
-        try:
-            action(self.agents[number])
-        except Killed:
-            self.agents = [self.agents[1 - number], self.new_agent()]
-            self.seen["kills"] += 1
-        except DraGpuError:
-            pass
-        else:
-            return True
-        finally:
-            self.acting.pop()
-            if not self.acting:
-                self.mishap = None
-        return False
-
-    def before_durable_step(self):
-        if len(self.acting) != 1:
-            return
-        self.acting.append(None)  # the world's own steps do not count
-        try:
-            self.start_containers()
-            if self.mishap:
-                self.mishap[0] -= 1
-                if self.mishap[0] < 0 and self.mishap[1] == "kill":
-                    raise Killed
-                if self.mishap[0] == -1:
-                    self.seen["interruptions"] += 1
-                    getattr(self, self.mishap[1])(1 - self.acting[0])
-        finally:
-            self.acting.pop()
-
-    def other_prepares(self, other):
-        for pod in reversed(self.pods(lambda pod: pod.claim and not (pod.has_sandbox or pod.has_ended))):
-            self.act(other, lambda agent, pod=pod: agent.prepare(pod))
-
-    def other_unprepares(self, other):
-        for pod in self.pods(lambda pod: pod.claim and pod.has_ended):
-            self.unprepare(pod, other)
-
-    def other_loops(self, other):
-        self.act(other, Agent.run if other == 0 else lambda agent: agent.run("watch"))
-
-    def other_allocates(self, other):
-        self.admit(("GPU-0",), other)
-        self.world.write_checkpoint()
-
-    def record_goes(self, other):
-        self.a_record_is_damaged(0, damage.delete)
-
-    def pod_is_deleted(self, other):
-        for pod in self.pods(lambda pod: pod.is_wanted)[-1:]:
-            pod.phase = None
-
-    def admit(self, ids, number, mishap=None):
-        pod = self.world.bind(ids=ids)
-        if not self.act(number, lambda agent: agent.allocate(pod), mishap):
-            self.world.stop(pod)
-            pod.phase = "Failed"
-        return pod
-
-    def unprepare(self, pod, number, mishap=None):
-        if not self.pods(lambda other: other.claim == pod.claim and not other.has_ended):
-            self.act(number, lambda agent: agent.unprepare(pod), mishap)
-
-    def pods(self, condition):
-        return list(filter(condition, self.world.pods))
-
-    def pick(self, index, condition):
-        """A list of one pod, or of none."""
-        return [found[index % len(found)]] if (found := self.pods(condition)) else []
-
-    def settle(self):
-        self.world.down.clear()
-        self.boards.refusals = 0
-        self.world.write_checkpoint()
-        for _ in range(3):
-            self.act(0, Agent.run)
-            self.clock.now += 20
-
+class Node(Stage, RuleBasedStateMachine):
     # What happens
 
     @initialize(first=st.lists(legacy_ids | claimed, min_size=2, max_size=4))
@@ -261,10 +128,7 @@ class Node(RuleBasedStateMachine):
 
     @rule(index=which, way=st.sampled_from([*damage.WAYS, None]))
     def a_record_is_damaged(self, index, way):
-        records = sorted(self.ledger.glob("*.holder"), key=lambda path: (len(path.name), path.name))
-        if records and not self.copies_are_lost:
-            self.seen["damages"] += 1
-            way(records[index % len(records)]) if way else shutil.rmtree(self.ledger)
+        self.damage_record(index, way)
 
     @rule(what=st.sampled_from(["specs", "specs and copies", "boot"]))
     def the_cdi_folder_is_emptied(self, what):
@@ -286,35 +150,10 @@ class Node(RuleBasedStateMachine):
         self.settle()
         self.copies_are_lost = False
         for pod in self.pods(lambda pod: pod.devices and pod.is_wanted):
-            assert [access for _, access in pod.devices] == [access for _, access in self.resolve(pod) or ()], pod
+            again = self.containers.resolve(pod) or ()
+            assert [access for _, access in pod.devices] == [access for _, access in again], pod
 
     # The verdict
-
-    def resolve(self, pod):
-        nodes = {}
-        for path in self.cdi.glob("*.yaml"):
-            spec = json.loads(path.read_text().partition("\n")[2])
-            nodes |= {f"{spec['kind']}={each['name']}": each["containerEdits"]["env"] for each in spec["devices"]}
-        if all(name in nodes for name in pod.cdi_names):
-            return [(node, self.boards.open(node)) for name in pod.cdi_names for node in nodes[name]]
-        return None
-
-    def start_containers(self):
-        for pod in self.pods(lambda pod: pod.has_sandbox and pod.devices is None):
-            if devices := self.resolve(pod):
-                pod.devices, pod.phase = devices, pod.phase and "Running"
-                self.seen["starts"] += 1
-        self.check_containers()
-
-    def check_containers(self):
-        users = {}
-        for pod in self.pods(lambda pod: pod.devices):
-            for node, access in pod.devices:
-                assert access and self.boards.open(node) == access, f"{pod} has lost its device"
-                users.setdefault(access, set()).add(pod.claim or pod.uid)
-        for access, holders in users.items():
-            shares = {each.devices for each in holders if not isinstance(each, str) and "share" in each.devices[0]}
-            assert len(holders) in (1, len(shares)), f"{access} is in the hands of {holders}"
 
     @invariant()
     def no_device_is_in_two_hands(self):
@@ -340,35 +179,15 @@ class Node(RuleBasedStateMachine):
         assert self.boards.gpus == self.boards.pristine
         pod = self.world.bind(claim=self.world.new_claim("gpu-0", "gpu-1"))
         self.agents[1].prepare(pod)
-        assert len(self.resolve(pod)) == 2
+        assert len(self.containers.resolve(pod)) == 2
 
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    Node.scratch, Node.clock, Node.seen, Node.current = tmp_path, Clock(), Counter(), None
-
-    def announced(function):
-        def call(*arguments, **options):
-            if Node.current:
-                Node.current.before_durable_step()
-            return function(*arguments, **options)
-
-        return call
-
-    monkeypatch.setattr(os, "fsync", announced(lambda descriptor: None))
-    for name in "replace", "unlink":
-        monkeypatch.setattr(os, name, announced(getattr(os, name)))
-    # There is one thread, so a lock that is taken stays taken.
-    holding = Locks.holding
-    monkeypatch.setattr(Locks, "holding", lambda self, names, seconds: holding(self, names, 0))
-    clock = SimpleNamespace(time=Node.clock, monotonic=Node.clock, sleep=lambda seconds: None)
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("dra_gpu.agent", "dra_gpu.node.locks")) and getattr(module, "time", None) is time:
-            monkeypatch.setattr(module, "time", clock)
-    monkeypatch.setattr(secrets, "token_hex", lambda size: f"{Node.clock():.3f}".replace(".", ""))
+    Node.set_up(monkeypatch, tmp_path)
     with structlog.testing.capture_logs():
         yield Node
-    Node.current = None
+    Stage.current = None
 
 
 def test_no_gpu_is_given_out_twice_or_leaked(machine):

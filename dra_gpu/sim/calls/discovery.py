@@ -1,6 +1,7 @@
 """Sessions, handles and what a board says about itself."""
 
 import ctypes
+import re
 
 import pynvml
 
@@ -24,12 +25,13 @@ from dra_gpu.sim.session import Session, Target
 from dra_gpu.sim.state import COMPUTE_MODES, Board, Code, Node, require
 
 VENDOR = 0x10DE
+# domain:bus:device.function, without the domain or the function, but not without both.
+PCI_ADDRESS = re.compile(r"(?=.*:.*[:.])(?:([0-9a-f]+):)?([0-9a-f]+):([0-9a-f]+)(?:\.([0-9a-f]+))?", re.IGNORECASE)
 VIRTUALIZATION_MODES = {"none": 0, "passthrough": 1, "vgpu": 2}
 
 
 @call("nvmlInitWithFlags", UINT, needs_session=False)
-@call("nvmlInit_v2", needs_session=False)
-def initialize(session: Session, flags: int = 0) -> None:
+def initialize(session: Session, flags: int) -> None:
     session.initialize(flags)
 
 
@@ -41,11 +43,6 @@ def shut_down(session: Session) -> None:
 @call("nvmlSystemGetDriverVersion", POINTER, UINT)
 def driver_version(session: Session, out: int, size: int) -> None:
     put_text(out, size, session.library_version)
-
-
-@call("nvmlSystemGetNVMLVersion", POINTER, UINT)
-def nvml_version(session: Session, out: int, size: int) -> None:
-    put_text(out, size, f"{session.node().cuda_version // 1000}.{session.library_version}")
 
 
 @call("nvmlSystemGetCudaDriverVersion", POINTER)
@@ -66,8 +63,9 @@ def _at_index(session: Session, node: Node, index: int) -> Board | None:
 
 
 def _with_bus_id(session: Session, node: Node, text: int) -> Board | None:
-    domain, _, rest = _text(text).lower().partition(":")
-    return next((board for board in node.present if board.bus_id == f"{domain.lstrip('0'):0>4}:{rest}"), None)
+    address = found(PCI_ADDRESS.fullmatch(_text(text)), Code.INVALID_ARGUMENT)
+    wanted = tuple(int(part or "0", 16) for part in address.groups())
+    return next((board for board in node.present if (board.pci_domain, board.pci_bus, 0, 0) == wanted), None)
 
 
 def _with_uuid(session: Session, node: Node, text: int) -> Board | None:
@@ -125,19 +123,16 @@ def uuid(session: Session, device: Target, out: int, size: int) -> None:
     put_text(out, size, device.compute.uuid if device.is_mig else device.board.uuid)
 
 
-@call("nvmlDeviceGetSerial", GPU, POINTER, UINT)
-def serial(session: Session, gpu: Target, out: int, size: int) -> None:
-    require(not gpu.model.display, Code.NOT_SUPPORTED)
-    put_text(out, size, f"165{int(gpu.board.uuid[4:12], 16):010}")
+@call("nvmlDeviceGetIndex", DEVICE, POINTER)
+def index_of(session: Session, device: Target, out: int) -> None:
+    put(out, device.compute.mig_index if device.is_mig else device.node.present.index(device.board))
 
 
-number("nvmlDeviceGetIndex", GPU, lambda gpu: gpu.node.present.index(gpu.board))
 number("nvmlDeviceGetMinorNumber", GPU, lambda gpu: gpu.board.minor)
 number("nvmlDeviceGetBrand", GPU, lambda gpu: gpu.model.brand if gpu.board.brand is None else gpu.board.brand)
 number("nvmlDeviceGetArchitecture", GPU, lambda gpu: gpu.board.architecture or gpu.model.architecture)
 number("nvmlDeviceGetVirtualizationMode", GPU, lambda gpu: VIRTUALIZATION_MODES[gpu.board.virtualization])
-number("nvmlDeviceGetModuleId", GPU, lambda gpu: gpu.board.slot % 8 + 1 if gpu.model.sxm else None)
-number("nvmlDeviceGetPersistenceMode", GPU, lambda gpu: 0)
+number("nvmlDeviceGetModuleId", GPU, lambda gpu: gpu.board.slot % 8 + 1 if gpu.model.sxm else 0)
 
 
 @call("nvmlDeviceGetCudaComputeCapability", GPU, POINTER, POINTER)
@@ -152,35 +147,27 @@ def addressing_mode(session: Session, gpu: Target, out: int) -> None:
     fill(pynvml.c_nvmlDeviceAddressingMode_t, out, value=gpu.model.addressing)
 
 
-def pci_fields(domain: int, bus: int, device_id: int, subsystem: int) -> dict[str, object]:
-    return {
-        "domain": domain,
-        "bus": bus,
-        "device": 0,
-        "pciDeviceId": device_id << 16 | VENDOR,
-        "pciSubSystemId": subsystem << 16 | VENDOR,
-        "busId": f"{domain:08X}:{bus:02X}:00.0",
-    }
-
-
-def _board_fields(board: Board) -> dict[str, object]:
-    return pci_fields(board.pci_domain, board.pci_bus, board.model.pci_device, board.model.pci_subsystem)
+def put_pci_address(out: int, domain: int, bus: int, device_id: int, subsystem: int) -> None:
+    fill(
+        pynvml.nvmlPciInfo_t,
+        out,
+        domain=domain,
+        bus=bus,
+        device=0,
+        pciDeviceId=device_id << 16 | VENDOR,
+        pciSubSystemId=subsystem << 16 | VENDOR,
+        busId=f"{domain:08X}:{bus:02X}:00.0",
+        busIdLegacy=f"{domain:04X}:{bus:02X}:00.0",
+    )
 
 
 def put_pci_info(out: int, board: Board) -> None:
-    fill(pynvml.nvmlPciInfo_t, out, busIdLegacy=board.bus_id.upper(), **_board_fields(board))
+    put_pci_address(out, board.pci_domain, board.pci_bus, board.model.pci_device, board.model.pci_subsystem)
 
 
 @call("nvmlDeviceGetPciInfo_v3", GPU, POINTER)
 def pci_info(session: Session, gpu: Target, out: int) -> None:
     put_pci_info(out, gpu.board)
-
-
-@call("nvmlDeviceGetPciInfoExt", GPU, POINTER)
-def extended_pci_info(session: Session, gpu: Target, out: int) -> None:
-    require_version(out, pynvml.nvmlPciInfoExt_v1)
-    subclass = 0 if gpu.model.display else 2
-    fill(pynvml.nvmlPciInfoExt_v1_t, out, baseClass=3, subClass=subclass, **_board_fields(gpu.board))
 
 
 @call("nvmlDeviceGetComputeMode", GPU, POINTER)

@@ -12,7 +12,6 @@ from dra_gpu.sim.calls.table import (
     DEVICE,
     GPU,
     GPU_INSTANCE,
-    MIG,
     POINTER,
     POINTER_OR_NULL,
     UINT,
@@ -55,13 +54,6 @@ def _profile(gpu: Target, profile_id: int) -> Profile:
 def _put_handles(array: int, count: int, handles: Sequence[int]) -> None:
     (ctypes.c_void_p * len(handles)).from_address(array)[:] = list(handles)
     put(count, len(handles))
-
-
-def _put_placements(array: int | None, count: int, starts: Sequence[int], size: int) -> None:
-    if array:
-        require(ctypes.c_uint.from_address(count).value >= len(starts), Code.INSUFFICIENT_SIZE)
-        (Placement * len(starts)).from_address(array)[:] = [Placement(start, size) for start in starts]
-    put(count, len(starts))
 
 
 @call("nvmlDeviceGetMigMode", GPU, POINTER, POINTER)
@@ -107,11 +99,6 @@ def _profile_fields(profile: Profile) -> dict[str, int]:
     }
 
 
-def _put_named_profile(out: int, profile: Profile) -> None:
-    require_version(out, pynvml.nvmlGpuInstanceProfileInfo_v2)
-    fill(pynvml.c_nvmlGpuInstanceProfileInfo_v2_t, out, name=f"MIG {profile.name}", **_profile_fields(profile))
-
-
 @call("nvmlDeviceGetGpuInstanceProfileInfo", GPU, UINT, POINTER)
 def profile_info(session: Session, gpu: Target, index: int, out: int) -> None:
     fill(pynvml.c_nvmlGpuInstanceProfileInfo_t, out, **_profile_fields(_profile_at(gpu, index)))
@@ -119,18 +106,18 @@ def profile_info(session: Session, gpu: Target, index: int, out: int) -> None:
 
 @call("nvmlDeviceGetGpuInstanceProfileInfoV", GPU, UINT, POINTER)
 def named_profile_info(session: Session, gpu: Target, index: int, out: int) -> None:
-    _put_named_profile(out, _profile_at(gpu, index))
-
-
-@call("nvmlDeviceGetGpuInstanceProfileInfoByIdV", GPU, UINT, POINTER)
-def profile_info_by_id(session: Session, gpu: Target, profile_id: int, out: int) -> None:
-    _put_named_profile(out, _profile(gpu, profile_id))
+    require_version(out, pynvml.nvmlGpuInstanceProfileInfo_v2, otherwise=Code.INVALID_ARGUMENT)
+    profile = _profile_at(gpu, index)
+    fill(pynvml.c_nvmlGpuInstanceProfileInfo_v2_t, out, name=f"MIG {profile.name}", **_profile_fields(profile))
 
 
 @call("nvmlDeviceGetGpuInstancePossiblePlacements_v2", GPU, UINT, POINTER_OR_NULL, POINTER)
 def placements(session: Session, gpu: Target, profile_id: int, array: int | None, count: int) -> None:
     profile = _profile(gpu, profile_id)
-    _put_placements(array, count, profile.starts, profile.size)
+    places = [Placement(start, profile.size) for start in profile.starts]
+    if array:  # the count is only an output, so the array is trusted to have room
+        (Placement * len(places)).from_address(array)[:] = places
+    put(count, len(places))
 
 
 @call("nvmlDeviceGetGpuInstanceRemainingCapacity", GPU, UINT, POINTER)
@@ -225,21 +212,10 @@ def compute_profile_info(session: Session, target: Target, index: int, engine_pr
 
 @call("nvmlGpuInstanceGetComputeInstanceProfileInfoV", GPU_INSTANCE, UINT, UINT, POINTER)
 def named_compute_profile_info(session: Session, target: Target, index: int, engine_profile: int, out: int) -> None:
-    require_version(out, pynvml.nvmlComputeInstanceProfileInfo_v2)
+    require_version(out, pynvml.nvmlComputeInstanceProfileInfo_v2, otherwise=Code.INVALID_ARGUMENT)
     fields = _compute_profile_fields(target, index, engine_profile)
     name = partitions.device_name(target.profile, fields["sliceCount"])
     fill(pynvml.c_nvmlComputeInstanceProfileInfo_v2_t, out, name=f"MIG {name}", **fields)
-
-
-@call("nvmlGpuInstanceGetComputeInstancePossiblePlacements", GPU_INSTANCE, UINT, POINTER_OR_NULL, POINTER)
-def compute_placements(session: Session, target: Target, profile_id: int, array: int | None, count: int) -> None:
-    slices = _compute_slices(target, profile_id)
-    _put_placements(array, count, partitions.compute_starts(target.profile, slices), slices)
-
-
-@call("nvmlGpuInstanceGetComputeInstanceRemainingCapacity", GPU_INSTANCE, UINT, POINTER)
-def remaining_compute_capacity(session: Session, target: Target, profile_id: int, out: int) -> None:
-    put(out, len(partitions.free_compute_starts(target.profile, target.instance, _compute_slices(target, profile_id))))
 
 
 @call("nvmlGpuInstanceCreateComputeInstance", GPU_INSTANCE, UINT, POINTER)
@@ -265,12 +241,6 @@ def compute_instances(session: Session, target: Target, profile_id: int, array: 
     _put_handles(array, count, handles)
 
 
-@call("nvmlGpuInstanceGetComputeInstanceById", GPU_INSTANCE, UINT, POINTER)
-def compute_instance_by_id(session: Session, target: Target, compute_id: int, out: int) -> None:
-    compute = found(next((c for c in target.instance.compute_instances if c.id == compute_id), None), Code.NOT_FOUND)
-    put_handle(out, session.handle("compute-instance", target.board, target.state, target.instance, compute))
-
-
 @call("nvmlComputeInstanceGetInfo_v2", COMPUTE_INSTANCE, POINTER)
 def compute_instance_info(session: Session, target: Target, out: int) -> None:
     compute, instance = target.compute, session.handle("gpu-instance", target.board, target.state, target.instance)
@@ -285,8 +255,11 @@ def compute_instance_info(session: Session, target: Target, out: int) -> None:
     )
 
 
-number("nvmlDeviceGetMaxMigDeviceCount", GPU, lambda gpu: gpu.model.whole.compute_slices if gpu.model.profiles else 0)
-number("nvmlDeviceIsMigDeviceHandle", DEVICE, lambda device: device.is_mig)
+@call("nvmlDeviceGetMaxMigDeviceCount", GPU, POINTER)
+def most_devices(session: Session, gpu: Target, out: int) -> None:
+    put(out, gpu.model.whole.compute_slices if gpu.state.mig_enabled else 0)
+
+
 number("nvmlDeviceGetGpuInstanceId", DEVICE, lambda device: device.instance.id if device.is_mig else None)
 number("nvmlDeviceGetComputeInstanceId", DEVICE, lambda device: device.compute.id if device.is_mig else None)
 
@@ -297,11 +270,6 @@ def mig_handle(session: Session, gpu: Target, index: int, out: int) -> None:
     require(index < gpu.model.whole.compute_slices, Code.INVALID_ARGUMENT)
     matches = ((i, c) for i in gpu.state.instances for c in i.compute_instances if c.mig_index == index)
     put_handle(out, session.handle("mig", gpu.board, gpu.state, *found(next(matches, None), Code.NOT_FOUND)))
-
-
-@call("nvmlDeviceGetDeviceHandleFromMigDeviceHandle", MIG, POINTER)
-def parent_handle(session: Session, device: Target, out: int) -> None:
-    put_handle(out, session.handle("gpu", device.board, device.state))
 
 
 @call("nvmlDeviceGetAttributes_v2", DEVICE, POINTER)

@@ -29,7 +29,6 @@ from dra_gpu.sim.state import Code, Process, Refusal, require
 
 MIB = 2**20
 SAMPLING_MICROSECONDS = 200_000
-IDLE_STATE = 8
 # Graphics, multiprocessor, memory and video clocks in MHz. They are plausible, and the same for every model.
 IDLE_CLOCKS, BUSY_CLOCKS = (345, 345, 2619, 765), (1980, 1980, 2619, 1545)
 
@@ -86,11 +85,12 @@ for _name, _kind in (("Compute", "compute"), ("Graphics", "graphics"), ("MPSComp
 @call("nvmlSystemGetProcessName", UINT, POINTER, UINT)
 def process_name(session: Session, pid: int, out: int, size: int) -> None:
     """Like the real library, this asks /proc, so a made-up process has no name."""
+    require(size, Code.INVALID_ARGUMENT)
     try:
         command = Path(f"/proc/{pid}/cmdline").read_bytes()
     except OSError:
         raise Refusal(Code.NOT_FOUND) from None
-    put_text(out, size, command.partition(b"\0")[0].decode(errors="replace"))
+    put_text(out, size, command.partition(b"\0")[0][: size - 1].decode(errors="ignore"))
 
 
 @call("nvmlDeviceGetUtilizationRates", DEVICE, POINTER)
@@ -117,14 +117,12 @@ def temperature(session: Session, gpu: Target, sensor: int, out: int) -> None:
 @call("nvmlDeviceGetTemperatureV", GPU, POINTER)
 def versioned_temperature(session: Session, gpu: Target, out: int) -> None:
     require_version(out, pynvml.nvmlTemperature_v1)
+    sensor = pynvml.c_nvmlTemperature_v1_t.from_address(out).sensorType
+    require(sensor == pynvml.NVML_TEMPERATURE_GPU, Code.INVALID_ARGUMENT)
     fill(pynvml.c_nvmlTemperature_v1_t, out, temperature=gpu.state.readings.temperature)
 
 
 number("nvmlDeviceGetPowerUsage", GPU, lambda gpu: gpu.state.readings.power_milliwatts)
-number("nvmlDeviceGetEnforcedPowerLimit", GPU, lambda gpu: gpu.model.watts * 1000)
-number("nvmlDeviceGetPowerManagementLimit", GPU, lambda gpu: gpu.model.watts * 1000)
-number("nvmlDeviceGetPerformanceState", GPU, lambda gpu: 0 if gpu.state.readings.utilization else IDLE_STATE)
-number("nvmlDeviceGetPcieReplayCounter", GPU, lambda gpu: 0)
 
 
 @call("nvmlDeviceGetTotalEnergyConsumption", GPU, POINTER)
@@ -136,13 +134,6 @@ def energy(session: Session, gpu: Target, out: int) -> None:
 def clock(session: Session, gpu: Target, kind: int, out: int) -> None:
     require(kind < len(IDLE_CLOCKS), Code.INVALID_ARGUMENT)
     put(out, (BUSY_CLOCKS if gpu.state.readings.utilization else IDLE_CLOCKS)[kind])
-
-
-@call("nvmlDeviceGetEccMode", GPU, POINTER, POINTER)
-def ecc_mode(session: Session, gpu: Target, current: int, pending: int) -> None:
-    require(gpu.model.ecc, Code.NOT_SUPPORTED)
-    put(current, 1)
-    put(pending, 1)
 
 
 def _ecc_errors(gpu: Target, position: int) -> int | None:
@@ -167,6 +158,7 @@ def _remapping(gpu: Target, position: int) -> int | None:
 
 @call("nvmlDeviceGetRemappedRows", GPU, POINTER, POINTER, POINTER, POINTER)
 def remapped_rows(session: Session, gpu: Target, *outs: int) -> None:
+    require(not gpu.state.instances, Code.NOT_SUPPORTED)
     for position, out in enumerate(outs):
         put(out, found(_remapping(gpu, position), Code.NOT_SUPPORTED))
 

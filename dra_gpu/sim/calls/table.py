@@ -16,8 +16,7 @@ Finder = Callable[[Session, Node, int], Board | None]
 
 class Argument(enum.IntEnum):  # a plain Enum is slow to hash, and every call looks these up
     GPU = enum.auto()  # handles reach the function as a Target
-    MIG = enum.auto()
-    DEVICE = enum.auto()  # either of those
+    DEVICE = enum.auto()  # a GPU or a MIG device
     GPU_INSTANCE = enum.auto()
     COMPUTE_INSTANCE = enum.auto()
     POINTER = enum.auto()
@@ -27,10 +26,9 @@ class Argument(enum.IntEnum):  # a plain Enum is slow to hash, and every call lo
     MASK = enum.auto()
 
 
-GPU, MIG, DEVICE, GPU_INSTANCE, COMPUTE_INSTANCE, POINTER, POINTER_OR_NULL, UINT, INT, MASK = Argument
+GPU, DEVICE, GPU_INSTANCE, COMPUTE_INSTANCE, POINTER, POINTER_OR_NULL, UINT, INT, MASK = Argument
 HANDLE_KINDS = {
     GPU: ("gpu",),
-    MIG: ("mig",),
     DEVICE: ("gpu", "mig"),
     GPU_INSTANCE: ("gpu-instance",),
     COMPUTE_INSTANCE: ("compute-instance",),
@@ -92,5 +90,5 @@ def fill(kind: Any, address: int, **fields: Any) -> None:
         setattr(structure, name, value)
 
 
-def require_version(address: int, *versions: int) -> None:
-    require(ctypes.c_uint.from_address(address).value in versions, Code.ARGUMENT_VERSION_MISMATCH)
+def require_version(address: int, *versions: int, otherwise: Code = Code.ARGUMENT_VERSION_MISMATCH) -> None:
+    require(ctypes.c_uint.from_address(address).value in versions, otherwise)

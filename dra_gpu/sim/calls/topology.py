@@ -4,7 +4,7 @@ import ctypes
 
 import pynvml
 
-from dra_gpu.sim.calls.discovery import pci_fields, put_pci_info
+from dra_gpu.sim.calls.discovery import put_pci_address, put_pci_info
 from dra_gpu.sim.calls.table import GPU, POINTER, UINT, call, fill, put, require_version
 from dra_gpu.sim.models import HOPPER
 from dra_gpu.sim.session import Session, Target
@@ -53,9 +53,8 @@ def remote_pci_info(session: Session, gpu: Target, link: int, out: int) -> None:
     require(_is_active(gpu, link), Code.NOT_SUPPORTED)
     if peer := _peer(gpu, link):
         put_pci_info(out, peer)
-        return
-    bus = FIRST_SWITCH_BUS + link % SWITCHES
-    fill(pynvml.nvmlPciInfo_t, out, busIdLegacy=f"0000:{bus:02X}:00.0", **pci_fields(0, bus, SWITCH_DEVICE_ID, 0))
+    else:
+        put_pci_address(out, 0, FIRST_SWITCH_BUS + link % SWITCHES, SWITCH_DEVICE_ID, 0)
 
 
 def _fabric(gpu: Target) -> dict[str, object]:

@@ -1,0 +1,74 @@
+"""The simulator under pynvml in the test's own process. The fixture `start` creates GPUs and initialises NVML."""
+
+import contextlib
+import ctypes
+import subprocess
+import sys
+
+import pynvml as nvml
+import pytest
+
+from dra_gpu.sim.create import create
+from dra_gpu.sim.library import load
+from dra_gpu.sim.state import Code
+
+NO_ATTACH = nvml.NVML_INIT_FLAG_NO_ATTACH
+gpu = nvml.nvmlDeviceGetHandleByIndex
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    libraries = []
+
+    def start(gpus, flags=NO_ATTACH, **options):
+        create(tmp_path, gpus, **options)
+        libraries.append(load(tmp_path))
+        monkeypatch.setattr(nvml, "nvmlLib", libraries[-1])
+        monkeypatch.setattr(nvml, "_nvmlGetFunctionPointer_cache", {})
+        nvml.nvmlInitWithFlags(flags)
+        return tmp_path
+
+    yield start
+    for library in libraries:
+        library.close()
+
+
+@contextlib.contextmanager
+def refused(code):
+    with pytest.raises(nvml.NVMLError) as raised:
+        yield
+    assert raised.value.value == code
+
+
+@contextlib.contextmanager
+def other_client(folder, code="pass"):
+    """A process that attaches to every GPU, runs the code and waits. It ends by SIGKILL."""
+    script = (
+        "import pathlib, sys, pynvml as nvml; from dra_gpu.sim.library import load\n"
+        f"nvml.nvmlLib = load(pathlib.Path(sys.argv[1])); nvml.nvmlInit(); print(flush=True)\n{code}\ninput()"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", script, folder], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        try:
+            assert child.stdout.readline() == b"\n"
+            yield
+        finally:
+            child.kill()
+
+
+def place(handle, profile_id, start, size):
+    placement = nvml.c_nvmlGpuInstancePlacement_t(start, size)
+    return nvml.nvmlDeviceCreateGpuInstanceWithPlacement(handle, profile_id, ctypes.byref(placement))
+
+
+def in_mig_mode(index=0):
+    assert nvml.nvmlDeviceSetMigMode(gpu(index), 1) == Code.SUCCESS
+    return gpu(index)
+
+
+def watch(*handles):
+    events = nvml.nvmlEventSetCreate()
+    for handle in handles:
+        nvml.nvmlDeviceRegisterEvents(handle, nvml.nvmlEventTypeXidCriticalError, events)
+    return events
