@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from dra_gpu import DRIVER_NAME
+from dra_gpu.core.node_status import ANNOTATION
 from dra_gpu.core.offer import slice_specs
 from dra_gpu.core.view import Features
-from dra_gpu.explain.snapshot import REPORT_KEY
 from dra_gpu.sim.cluster.api import Api
 from dra_gpu.sim.cluster.cluster import Cluster
 from dra_gpu.sim.cluster.driver import apply_device_classes
@@ -48,7 +48,7 @@ def add_node(api: Api, number: int) -> None:
     node = node_object(name)
     # A real Node is mostly labels and its list of images.
     node["metadata"]["labels"] |= {f"example.com/label-{index}": "true" for index in range(50)}
-    node["metadata"]["annotations"] = {REPORT_KEY: json.dumps({"problem": None, "gpus": report})}
+    node["metadata"]["annotations"] = {ANNOTATION: json.dumps({"problem": None, "gpus": report})}
     node["status"]["images"] = [{"names": [f"example.com/image-{i}@sha256:{i:064}"], "sizeBytes": 1} for i in range(30)]
     api.create(node)
     api.patch("nodes", name, {"spec": {"taints": None}})

@@ -1,6 +1,7 @@
 """Selectors with their verdicts on one device. The cluster tests hold these verdicts to real Kubernetes."""
 
-DRIVER = "gpu.nvidia.com"
+from dra_gpu import DRIVER_NAME
+
 DEVICE = {
     "name": "gpu-0",
     "attributes": {
@@ -287,7 +288,7 @@ ip('10.0.0.1').family() == 4
 
 
 def expand(text):
-    return text.replace("@", f"device.attributes['{DRIVER}']").replace("#", f"device.capacity['{DRIVER}']")
+    return text.replace("@", f"device.attributes['{DRIVER_NAME}']").replace("#", f"device.capacity['{DRIVER_NAME}']")
 
 
 def cases(block):

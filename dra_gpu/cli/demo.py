@@ -12,7 +12,7 @@ import click
 
 from dra_gpu.sim.cluster.cluster import Cluster
 from dra_gpu.sim.cluster.host import why_no_cluster
-from dra_gpu.sim.cluster.tour import GPUS, OPTIONS, Tour, heading
+from dra_gpu.sim.cluster.tour import GPU_COUNT, GPUS, OPTIONS, Tour, heading
 from dra_gpu.sim.create import create
 
 
@@ -48,7 +48,7 @@ def _stay_up(cluster: Cluster, tour: Tour) -> None:
 
 
 def _show_devices_only(reason: str) -> None:
-    heading("What the driver would publish for 8 simulated H100s")
+    heading(f"What the driver would publish for {GPU_COUNT} simulated H100s")
     with tempfile.TemporaryDirectory() as scratch:
         create(Path(scratch, "gpus"), GPUS)
         inspect = [sys.executable, "-P", "-m", "dra_gpu", "inspect", "--simulate", str(Path(scratch, "gpus"))]

@@ -6,6 +6,7 @@ from typing import Any
 
 from dra_gpu import DRIVER_NAME
 from dra_gpu.core.claim_config import KIND_FOR, ConfigTarget, sharing_for
+from dra_gpu.core.device_classes import CLASS_TYPES
 from dra_gpu.core.errors import InputError
 from dra_gpu.core.slice_limits import DEVICES_PER_CLAIM
 from dra_gpu.core.wording import nearest
@@ -13,7 +14,7 @@ from dra_gpu.explain.documents import Text
 from dra_gpu.explain.findings import Cause, some
 from dra_gpu.explain.manifests import CLAIM_KINDS
 from dra_gpu.explain.search import Pick
-from dra_gpu.explain.snapshot import CLASS_TYPES, Json, Snapshot, key_of
+from dra_gpu.explain.snapshot import Json, Snapshot, key_of
 from dra_gpu.explain.workloads import Claim, Key, Workload, devices_of
 from dra_gpu.selectors import Selector, SelectorError, TooDeep
 

@@ -58,7 +58,7 @@ def read_documents(content: bytes, source: str, *, places: bool = True) -> list[
     text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     if not places:
         with contextlib.suppress(ValueError, RecursionError):
-            return [json.loads(text, object_hook=_without_nulls)]
+            return [json.loads(text, object_hook=without_nulls)]
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs
     try:
@@ -73,7 +73,7 @@ def read_documents(content: bytes, source: str, *, places: bool = True) -> list[
         raise InputError(f"{source}:{line}:{column}: remove the control character {quoted(text[index])}.") from None
 
 
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None} if None in fields.values() else fields
 
 

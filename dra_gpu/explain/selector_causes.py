@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from dra_gpu import DRIVER_NAME
+from dra_gpu.core.device_classes import CLASS_TYPES
 from dra_gpu.core.wording import nearest
 from dra_gpu.explain.findings import Cause, counted, some
 from dra_gpu.explain.funnel import Failure, Funnel, Step
-from dra_gpu.explain.snapshot import CLASS_TYPES, Snapshot
+from dra_gpu.explain.snapshot import Snapshot
 from dra_gpu.explain.stock import Device, Stock
 from dra_gpu.selectors import Read, entry
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
-from dra_gpu import DRIVER_NAME
+from dra_gpu.core.device_classes import class_specs
 from dra_gpu.core.errors import InputError
+from dra_gpu.core.node_status import ANNOTATION
 from dra_gpu.core.quantity import parse_quantity
+from dra_gpu.explain.documents import without_nulls
 from dra_gpu.explain.manifests import check
 
 Json = dict[str, Any]
 Amount = int | Fraction
 
-CLASS_TYPES = {"gpu.nvidia.com": "gpu", "mig.nvidia.com": "mig", "shared.gpu.nvidia.com": "share"}
-REPORT_KEY = f"{DRIVER_NAME}/status"
 REPORT = {
     "problem": str,
     "gpus": [
@@ -67,13 +67,12 @@ class Snapshot:
         """Each class's spec. Where they cannot be read, the chart's are assumed."""
         if "DeviceClass" in self.objects:
             return {name_of(found): found.get("spec", {}) for found in self.all("DeviceClass")}
-        test = f"device.driver == '{DRIVER_NAME}' && device.attributes['{DRIVER_NAME}'].type == "
-        return {name: {"selectors": [{"cel": {"expression": f"{test}'{kind}'"}}]} for name, kind in CLASS_TYPES.items()}
+        return class_specs()
 
     @functools.cached_property
     def reports(self) -> dict[str, Json]:
         """What the driver says on each Node, about what slices and claims cannot show."""
-        texts = ((name, node["metadata"].get("annotations", {}).get(REPORT_KEY)) for name, node in self.nodes.items())
+        texts = ((name, node["metadata"].get("annotations", {}).get(ANNOTATION)) for name, node in self.nodes.items())
         return {name: _report(text) for name, text in texts if text}
 
     @functools.cached_property
@@ -83,10 +82,10 @@ class Snapshot:
 
 def _report(text: str) -> Json:
     try:
-        report: Json = json.loads(text, object_hook=lambda fields: {k: v for k, v in fields.items() if v is not None})
+        report: Json = json.loads(text, object_hook=without_nulls)
         check(report, REPORT, "", "")
     except (ValueError, RecursionError, InputError):
-        return {"problem": f"its annotation {REPORT_KEY} is unreadable. Remove it, and the driver writes it again."}
+        return {"problem": f"its annotation {ANNOTATION} is unreadable. Remove it, and the driver writes it again."}
     return report
 
 

@@ -1,9 +1,9 @@
 """The type check that the API server makes before it stores a selector."""
 
-import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from dra_gpu.core.wording import nearest
 from dra_gpu.selectors import strings
 from dra_gpu.selectors.cost import MAX_COST, Lengths, least_worst_case
 from dra_gpu.selectors.library import FUNCTIONS, LEFT_OUT, ORDERED, mismatch
@@ -38,8 +38,8 @@ def check(root: Node, minor: int | None) -> None:
 
 
 def _suggestion(name: str, known: Iterable[str], otherwise: str) -> str:
-    close = difflib.get_close_matches(name, list(known), n=1)
-    return f"Did you mean {close[0].lstrip('.')}?" if close else otherwise
+    meant = nearest(name, known, cutoff=0.6)
+    return f"Did you mean {meant.lstrip('.')}?" if meant else otherwise
 
 
 class Checker:

@@ -15,6 +15,7 @@ import pytest
 from dra_gpu.sim.cluster import images
 from dra_gpu.sim.cluster.host import why_no_cluster
 from dra_gpu.sim.cluster.options import Options
+from dra_gpu.sim.create import create
 from tests.cluster import report
 from tests.cluster.driver import Driver
 from tests.cluster.namespace import Namespace
@@ -145,8 +146,6 @@ def debian_image(cluster):
 @pytest.fixture
 def make_gpus(tmp_path):
     def make(models="h100:8"):
-        from dra_gpu.sim.create import create
-
         folder = tmp_path / f"gpus-{next(_numbers)}"
         create(folder, models)
         return folder

@@ -15,7 +15,6 @@ from pathlib import Path
 
 from dra_gpu.sim.cluster import images
 from dra_gpu.sim.cluster.cache import cache_root, cached, digest, report
-from dra_gpu.sim.cluster.debian import debian_packages
 
 ROOT = Path(__file__).parents[2]
 REPOSITORY = "localhost/dra-gpu"
@@ -63,7 +62,6 @@ def _build(files, base, tag, archive):
         if base_name not in _buildah(store, "images", "--format={{.Name}}").split():
             container = _buildah(store, "from", "scratch").strip()
             _buildah(store, "add", container, base, "/")
-            _buildah(store, "add", container, debian_packages("libstdc++6") / "usr/lib", "/usr/lib")
             _buildah(store, "commit", "--rm", container, base_name)
         name = f"{REPOSITORY}:{tag}"
         _buildah(

@@ -2,11 +2,11 @@
 
 import shutil
 
-from dra_gpu.sim.cluster.driver import DRIVER
+from dra_gpu import DRIVER_NAME
 from tests.cluster.namespace import POLL_SECONDS
 from tests.waiting import wait_for
 
-STATE_FOLDER = f"/var/lib/kubelet/plugins/{DRIVER}"
+STATE_FOLDER = f"/var/lib/kubelet/plugins/{DRIVER_NAME}"
 
 
 class Node:
@@ -31,7 +31,7 @@ class Node:
         wait_for(lambda: self.allocatable(resource) == count, f"{count} of {resource}", every=POLL_SECONDS)
 
     def slices(self):
-        return self.api.items("resourceslices", fieldSelector=f"spec.nodeName={self.name},spec.driver={DRIVER}")
+        return self.api.items("resourceslices", fieldSelector=f"spec.nodeName={self.name},spec.driver={DRIVER_NAME}")
 
     def devices(self):
         """The published devices by name, in the shape of v1."""

@@ -68,7 +68,7 @@ def wait_offer(node, kind, names):
 
 
 def wait_node_event(node, text):
-    return wait_for(lambda: next((e for e in node.events() if text in e), None), f"an Event with {text!r}", every=0.3)
+    return node.wait_event(text)
 
 
 def slice_versions(node):

@@ -5,15 +5,14 @@ import os
 import re
 import subprocess
 import tomllib
-from pathlib import Path
 
 import pytest
 import yaml
 
 from dra_gpu.sim.cluster.components import install_programs
+from tests.cluster.chart import CHART
+from tests.cluster.image import ROOT
 
-ROOT = Path(__file__).parents[2]
-CHART = ROOT / "deploy/helm/dra-gpu"
 # Values as people have them for NVIDIA's DRA chart, and for the device plugin's.
 DRA_VALUES = """
 nvidiaDriverRoot: /run/nvidia/driver

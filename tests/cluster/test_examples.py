@@ -107,7 +107,7 @@ def test_sharing(install_chart, namespace):
     assert namespace.sh("mps", "stat -f -c %T /dev/shm", "first") == "tmpfs"
 
     namespace.empty()
-    assert len({(gpu["timeSlice"], gpu["computeMode"]) for gpu in control.show(chart.gpus)["gpus"]}) == 1
+    assert {(gpu["timeSlice"], gpu["computeMode"]) for gpu in control.show(chart.gpus)["gpus"]} == {(0, "DEFAULT")}
 
 
 @pytest.mark.cluster(gates=["DRAPartitionableDevices"])

@@ -3,13 +3,11 @@
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.cluster.image import ROOT
 from tests.cluster.manifests import claim_pod
-
-ROOT = Path(__file__).parents[2]
 
 
 def run(*command, **options):

@@ -5,13 +5,14 @@ import re
 
 import pytest
 
+from dra_gpu import DRIVER_NAME
 from dra_gpu.core.errors import InputError
 from dra_gpu.selectors import Selector
 from dra_gpu.sim.cluster.api import ApiError
 from tests import selector_cases as table
 from tests.cluster import paper_nodes
 from tests.cluster.manifests import claim, pod, request
-from tests.selector_cases import DEVICE, DRIVER, cases, expand
+from tests.selector_cases import DEVICE, cases, expand
 
 pytestmark = pytest.mark.cluster(gates=paper_nodes.ALL_GATES)
 
@@ -20,7 +21,7 @@ BLOCKS = (table.MATCH, table.NO_MATCH, table.ERROR, table.REFUSED, table.TOO_COM
 
 def ours(expression, minor):
     try:
-        return Selector(expression, minor).evaluate(DRIVER, DEVICE).outcome
+        return Selector(expression, minor).evaluate(DRIVER_NAME, DEVICE).outcome
     except InputError:
         return "refused"
 
@@ -36,7 +37,7 @@ def test_no_verdict_differs_from_kubernetes(cluster, namespace):
     # Selectors cannot see a device's name, so copies let every pod that matches have one.
     pool = {"name": "paper", "resourceSliceCount": 2}
     copies = [[DEVICE | {"name": f"gpu-{page}-{number}"} for number in range(100)] for page in range(2)]
-    specs = [{"driver": DRIVER, "nodeName": "paper", "pool": pool, "devices": devices} for devices in copies]
+    specs = [{"driver": DRIVER_NAME, "nodeName": "paper", "pool": pool, "devices": devices} for devices in copies]
     paper_nodes.add_node(cluster.api, "paper", specs)
     cluster.api.create({"apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass", "metadata": {"name": "any"}})
     real = {}

@@ -2,9 +2,9 @@
 
 import json
 
+from dra_gpu.core.node_status import ANNOTATION
 from dra_gpu.core.offer import slice_specs
 from dra_gpu.core.view import Features
-from dra_gpu.explain.snapshot import REPORT_KEY
 from tests.cluster.manifests import claim
 from tests.cluster.paper_nodes import node_object, slice_objects
 from tests.unit import gpus
@@ -21,7 +21,7 @@ def gpu_node(view="h100:2", features=COUNTERS, name="a", report=None, **resource
         {"name": f"gpu-{b.index}", "uuid": b.uuid, "product": b.product_name, **(report or {}).get(b.index, {})}
         for b in view.inventory.gpus
     ]
-    node["metadata"]["annotations"] = {REPORT_KEY: json.dumps({"problem": None, "gpus": boards})}
+    node["metadata"]["annotations"] = {ANNOTATION: json.dumps({"problem": None, "gpus": boards})}
     return [node, *slice_objects(slice_specs(view, features, name))]
 
 

@@ -7,15 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dra_gpu import selectors
+from dra_gpu import DRIVER_NAME, selectors
 from dra_gpu.core.errors import InputError
 from dra_gpu.selectors import Selector, Verdict
 from tests import selector_cases as table
-from tests.selector_cases import DEVICE, DRIVER, cases, expand
+from tests.selector_cases import DEVICE, cases, expand
 
 
 def verdict(expression, device=DEVICE):
-    return Selector(expand(expression)).evaluate(DRIVER, device)
+    return Selector(expand(expression)).evaluate(DRIVER_NAME, device)
 
 
 def having(**attributes):
@@ -97,7 +97,7 @@ def test_devices_that_agree_on_what_is_read_share_a_result(monkeypatch):
     real = selectors.run
     monkeypatch.setattr(selectors, "run", lambda *arguments: runs.append(1) or real(*arguments))
     selector = Selector(expand("@.type == 'gpu'"))
-    assert {selector.evaluate(DRIVER, having(uuid=str(n))).outcome for n in range(100)} == {"match"}
+    assert {selector.evaluate(DRIVER_NAME, having(uuid=str(n))).outcome for n in range(100)} == {"match"}
     assert len(runs) <= 2
 
 
@@ -113,7 +113,7 @@ def test_devices_that_agree_on_what_is_read_share_a_result(monkeypatch):
 def test_remembered_results_equal_fresh_ones(expression):
     selector = Selector(expand(expression))
     devices = [having(type=kind, uuid=uuid) for kind in ("mig", "gpu", "uuid") for uuid in "ab"] + [having(gpu="a")]
-    for driver, device in [(driver, device) for driver in (DRIVER, "other") for device in devices] * 3:
+    for driver, device in [(driver, device) for driver in (DRIVER_NAME, "other") for device in devices] * 3:
         assert selector.evaluate(driver, device) == Selector(selector.expression).evaluate(driver, device)
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import yaml
 
+from dra_gpu.core.device_classes import class_specs
 from dra_gpu.sim.cluster.api import Api, Object
 from dra_gpu.sim.cluster.cluster import Cluster
 from dra_gpu.sim.cluster.process import Process
 
 DRIVER = "gpu.nvidia.com"
-DEVICE_TYPES = {"gpu.nvidia.com": "gpu", "mig.nvidia.com": "mig", "shared.gpu.nvidia.com": "share"}
 
 
 def driver_process(
@@ -28,9 +28,7 @@ def driver_process(
 
 
 def apply_device_classes(api: Api) -> None:
-    for name, kind in DEVICE_TYPES.items():
-        expression = f"device.driver == '{DRIVER}' && device.attributes['{DRIVER}'].type == '{kind}'"
-        spec = {"selectors": [{"cel": {"expression": expression}}]}
+    for name, spec in class_specs().items():
         api_version = api.resource("DeviceClass").api_version
         api.apply({"apiVersion": api_version, "kind": "DeviceClass", "metadata": {"name": name}, "spec": spec})
 

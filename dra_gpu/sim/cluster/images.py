@@ -15,7 +15,8 @@ BUSYBOX = "localhost/busybox:local"
 DEBIAN = "localhost/debian:local"
 # A container's first process ignores SIGTERM unless it has a handler.
 IDLE = ("sh", "-c", "trap 'exit 0' TERM; sleep inf & wait")
-DEBIAN_BASE_PACKAGES = "python3,python3-venv,ca-certificates"
+# The driver's image is built on it, and grpcio needs libstdc++.
+DEBIAN_BASE_PACKAGES = "python3,python3-venv,ca-certificates,libstdc++6"
 
 
 def busybox_archive() -> Path:
