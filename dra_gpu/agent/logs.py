@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Callable
 
 
 def configure_logging(verbosity: int) -> None:
@@ -26,6 +27,19 @@ def configure_logging(verbosity: int) -> None:
         logger_factory=lambda *names: _Output(),
         cache_logger_on_first_use=True,
     )
+    for library in "asyncio", "grpclib":
+        logging.getLogger(library).addHandler(_Forward(structlog.get_logger(library=library).error))
+
+
+class _Forward(logging.Handler):
+    """Left alone, a library's errors would go to standard error as plain text."""
+
+    def __init__(self, write: Callable[..., object]) -> None:
+        super().__init__()
+        self._write = write
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._write(record.getMessage(), exc_info=record.exc_info)
 
 
 class _Output:

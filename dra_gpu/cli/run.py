@@ -78,8 +78,6 @@ def command(machine: Machine, verbosity: int, **given: Any) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         # From another thread, because the interrupted one may hold the event's lock.
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its lines are not JSON
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # every child of ours execs at once
     configure_logging(verbosity)
     status = 0
     try:

@@ -3,18 +3,18 @@
 import hashlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
-import grpc
 import structlog
 
 from dra_gpu.core.edits import ContainerEdits
 from dra_gpu.core.errors import DraGpuError
 from dra_gpu.core.legacy import LegacyResource
 from dra_gpu.kubelet.api import device_plugin_pb2 as api
-from dra_gpu.kubelet.rpc import Feed, Server, call
+from dra_gpu.kubelet.feed import Feed
+from dra_gpu.kubelet.rpc import Server, call
 from dra_gpu.node.files import signature
 
 log = structlog.get_logger()
@@ -47,7 +47,7 @@ class DevicePlugin:
         self._offered, self._feed = resource, Feed(_device_list(resource))
         self._streaming, self._ended, self._mutex = False, False, threading.Lock()
         methods = {
-            "GetDevicePluginOptions": lambda request, context: OPTIONS,
+            "GetDevicePluginOptions": lambda request: OPTIONS,
             "ListAndWatch": self._list_and_watch,
             "GetPreferredAllocation": self._prefer,
             "Allocate": self._allocate,
@@ -85,17 +85,16 @@ class DevicePlugin:
         self._feed.close()
         self._server.stop(grace=2)
 
-    def _list_and_watch(self, request: api.Empty, context: grpc.ServicerContext) -> Iterator[api.ListAndWatchResponse]:
+    async def _list_and_watch(self, request: api.Empty) -> AsyncGenerator[api.ListAndWatchResponse, None]:
         self._streaming = True
         try:
-            yield from self._feed.follow(context)
+            async for devices in self._feed.follow():
+                yield devices
         finally:
             self._ended = True  # kubelet never opens a second one
             self._on_end()
 
-    def _prefer(
-        self, request: api.PreferredAllocationRequest, context: grpc.ServicerContext
-    ) -> api.PreferredAllocationResponse:
+    def _prefer(self, request: api.PreferredAllocationRequest) -> api.PreferredAllocationResponse:
         response = api.PreferredAllocationResponse()
         for wish in request.container_requests:
             try:
@@ -108,11 +107,8 @@ class DevicePlugin:
             response.container_responses.add(deviceIDs=ids)
         return response
 
-    def _allocate(self, request: api.AllocateRequest, context: grpc.ServicerContext) -> api.AllocateResponse:
-        try:
-            answers = [self._allocator.allocate(self._name, list(c.devices_ids)) for c in request.container_requests]
-        except DraGpuError as error:
-            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+    def _allocate(self, request: api.AllocateRequest) -> api.AllocateResponse:
+        answers = [self._allocator.allocate(self._name, list(c.devices_ids)) for c in request.container_requests]
         return api.AllocateResponse(container_responses=map(_container_response, answers))
 
 

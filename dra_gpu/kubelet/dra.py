@@ -1,11 +1,10 @@
 """The DRA plugin as kubelet sees it: registration, prepare and unprepare, and the health stream."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-import grpc
 import structlog
 
 from dra_gpu import DRIVER_NAME
@@ -15,12 +14,13 @@ from dra_gpu.kubelet.api import dra_v1_pb2 as dra
 from dra_gpu.kubelet.api import dra_v1beta1_pb2, health_v1_pb2
 from dra_gpu.kubelet.api import health_v1alpha1_pb2 as health
 from dra_gpu.kubelet.api import registration_pb2 as registration
-from dra_gpu.kubelet.rpc import Feed, Handlers, Server, Service
+from dra_gpu.kubelet.feed import Feed
+from dra_gpu.kubelet.rpc import Handlers, Server, Service
 
 log = structlog.get_logger()
 
 VERSIONS = ("v1.DRAPlugin", "v1beta1.DRAPlugin", "v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
-# A prepare may wait for a GPU, so there is a thread for each of a node's 110 pods. They are made on demand.
+# A prepare may wait for a GPU, so each of the 100 calls that a connection carries can have a thread, made on demand.
 THREADS = 128
 # Kubelet gives a call 45 s; leave it time to hear the answer.
 ANSWER_SECONDS = 40.0
@@ -70,7 +70,7 @@ class DraPlugin:
             type="DRAPlugin", name=DRIVER_NAME, endpoint=str(self._service.path), supported_versions=VERSIONS
         )
         # Its own threads: GetInfo has one second, and must not queue behind prepares.
-        methods = {"GetInfo": lambda request, context: info, "NotifyRegistrationStatus": self._note_status}
+        methods = {"GetInfo": lambda request: info, "NotifyRegistrationStatus": self._note_status}
         self._registrar = Server(
             registration_socket, [(registration.DESCRIPTOR.services_by_name["Registration"], methods)], 2
         )
@@ -93,18 +93,14 @@ class DraPlugin:
             self._registrar.stop()
         self._registrar, self.registered = None, False
 
-    def _note_status(
-        self, status: registration.RegistrationStatus, context: grpc.ServicerContext
-    ) -> registration.RegistrationStatusResponse:
+    def _note_status(self, status: registration.RegistrationStatus) -> registration.RegistrationStatusResponse:
         self.registered, self.refusal = status.plugin_registered, status.error or None
         if status.plugin_registered:
             log.info("registered with kubelet")
         self._on_change()
         return registration.RegistrationStatusResponse()
 
-    def _prepare(
-        self, request: dra.NodePrepareResourcesRequest, context: grpc.ServicerContext
-    ) -> dra.NodePrepareResourcesResponse:
+    def _prepare(self, request: dra.NodePrepareResourcesRequest) -> dra.NodePrepareResourcesResponse:
         response, deadline = dra.NodePrepareResourcesResponse(), time.monotonic() + ANSWER_SECONDS
         for claim in request.claims:
             answer = response.claims[claim.uid]
@@ -123,9 +119,7 @@ class DraPlugin:
                 )
         return response
 
-    def _unprepare(
-        self, request: dra.NodeUnprepareResourcesRequest, context: grpc.ServicerContext
-    ) -> dra.NodeUnprepareResourcesResponse:
+    def _unprepare(self, request: dra.NodeUnprepareResourcesRequest) -> dra.NodeUnprepareResourcesResponse:
         response = dra.NodeUnprepareResourcesResponse()
         for claim in request.claims:
             answer = response.claims[claim.uid]  # kubelet wants an entry for a success too
@@ -135,10 +129,10 @@ class DraPlugin:
                 answer.error = _message(error)
         return response
 
-    def _watch(
-        self, request: health.NodeWatchResourcesRequest, context: grpc.ServicerContext
-    ) -> Iterator[health.NodeWatchResourcesResponse]:
-        for devices in self._feed.follow(context, HEALTH_REPEAT_SECONDS):
+    async def _watch(
+        self, request: health.NodeWatchResourcesRequest
+    ) -> AsyncGenerator[health.NodeWatchResourcesResponse, None]:
+        async for devices in self._feed.follow(HEALTH_REPEAT_SECONDS):
             yield health.NodeWatchResourcesResponse(
                 devices=[
                     health.DeviceHealth(

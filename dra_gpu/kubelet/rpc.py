@@ -1,47 +1,63 @@
-"""gRPC over Unix sockets, wired from the services' descriptors."""
+"""gRPC over Unix sockets, wired from the services' descriptors.
 
+The library is grpclib, because grpcio needs 13 MiB more and polls ten times a second for each idle server. One thread
+runs its event loop, which nothing may block, so each server answers calls in threads of its own.
+"""
+
+import asyncio
 import contextlib
+import functools
 import socket
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
-import grpc
+import grpclib.client
+import grpclib.server
 from google.protobuf.message_factory import GetMessageClass
+from grpclib.const import Cardinality, Handler, Status
+from grpclib.exceptions import GRPCError
+from grpclib.protocol import H2Protocol
+from h2.connection import H2Connection
 
-from dra_gpu.core.errors import InputError, TemporaryError
+from dra_gpu.core.errors import DraGpuError, InputError, TemporaryError
 from dra_gpu.node.files import disk_error, signature
 
 T = TypeVar("T")
-Handlers = Mapping[str, Callable[[Any, grpc.ServicerContext], Any]]
+# From a request to its answer, or to an async generator of them. A DraGpuError becomes the call's status.
+Handlers = Mapping[str, Callable[[Any], Any]]
 Service = tuple[Any, Handlers]  # with its descriptor
 
 LONGEST_SOCKET_PATH = 107
-# Strict servers refuse the socket's path as an authority. A subchannel of its own keeps one failure from
-# putting every later channel to that socket into back-off.
-_CHANNEL_OPTIONS = [("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1)]
+# Kubelet keeps its connection for good, and h2 would remember the last 65,536 calls on it.
+H2Connection.MAX_CLOSED_STREAMS = 256
+
+_starting = threading.Lock()
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="grpc", daemon=True).start()
+    return loop
+
+
+def _run(work: Coroutine[Any, Any, T]) -> T:
+    with _starting:
+        loop = _event_loop()
+    return asyncio.run_coroutine_threadsafe(work, loop).result()
 
 
 class Server:
     def __init__(self, path: Path, services: Iterable[Service], threads: int) -> None:
-        """An open stream occupies one of the threads."""
-        if len(bytes(path)) > LONGEST_SOCKET_PATH:
-            raise InputError(f"the socket path {path} is over {LONGEST_SOCKET_PATH} bytes. Use a shorter folder.")
         self.path = path
-        self._pool = ThreadPoolExecutor(threads, thread_name_prefix=path.stem)
-        self._server = grpc.server(self._pool, [_handler(*service) for service in services])
-        try:
-            path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
-            path.unlink(missing_ok=True)
-            self._server.add_insecure_port(f"unix:{path}")
-        except OSError as error:
-            raise disk_error("create a socket in", path.parent, error) from error
-        except RuntimeError as error:
-            raise TemporaryError(f"cannot listen on {path}. Check that its folder is writable and not full.") from error
-        self._server.start()
+        listener = _listen(path)
         self._signature = signature(path)
+        self._methods = _Methods(services, ThreadPoolExecutor(threads, thread_name_prefix=path.stem))
+        self._server = _run(self._start(listener))
 
     def is_in_place(self) -> bool:
         """False once the socket has been removed or replaced."""
@@ -49,41 +65,126 @@ class Server:
 
     def stop(self, grace: float = 0) -> None:
         """Let calls in flight finish for `grace` seconds."""
-        # gRPC unlinks the path whoever's socket it has become, so another's is moved out of its way.
-        theirs = self.path.with_name(f".{self.path.name}") if self.path.exists() and not self.is_in_place() else None
-        if theirs:
-            self.path.rename(theirs)
-        self._server.stop(grace).wait()
-        if theirs:
-            theirs.rename(self.path)
+        with contextlib.suppress(OSError):
+            if self.is_in_place():
+                self.path.unlink()
+        _run(self._stop(grace))
+
+    async def _start(self, listener: socket.socket) -> "_Connections":
+        server = _Connections(self._methods)
+        await server.start(sock=listener)
+        return server
+
+    async def _stop(self, grace: float) -> None:
+        await self._methods.finish(grace)
+        self._server.close()
+
+
+class _Methods:
+    def __init__(self, services: Iterable[Service], pool: ThreadPoolExecutor) -> None:
+        self._services, self._pool = services, pool
+        self._in_flight: set[asyncio.Future[None]] = set()
+
+    def __mapping__(self) -> dict[str, Handler]:
+        return {
+            f"/{service.full_name}/{method.name}": Handler(
+                functools.partial(self._serve, handlers[method.name], method.server_streaming),
+                Cardinality.UNARY_STREAM if method.server_streaming else Cardinality.UNARY_UNARY,
+                GetMessageClass(method.input_type),
+                GetMessageClass(method.output_type),
+            )
+            for service, handlers in self._services
+            for method in service.methods
+        }
+
+    async def finish(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._in_flight:  # more can come over a connection that is already open
+                    await asyncio.wait(self._in_flight)
         self._pool.shutdown(wait=False)
 
+    async def _serve(
+        self, handler: Callable[[Any], Any], streams: bool, stream: grpclib.server.Stream[Any, Any]
+    ) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self._in_flight.add(task)
+        task.add_done_callback(self._in_flight.discard)
+        request = await stream.recv_message()
+        if streams:
+            answers: AsyncGenerator[Any, None] = handler(request)
+            async with contextlib.aclosing(answers):
+                async for answer in answers:
+                    await stream.send_message(answer)
+            return
+        try:
+            answer = await task.get_loop().run_in_executor(self._pool, handler, request)
+        except DraGpuError as error:
+            raise GRPCError(Status.FAILED_PRECONDITION, str(error)) from error
+        await stream.send_message(answer)
 
-def _handler(descriptor: Any, methods: Handlers) -> Any:
-    handlers = {}
-    for method in descriptor.methods:
-        wrap = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
-        handlers[method.name] = wrap(
-            methods[method.name],
-            GetMessageClass(method.input_type).FromString,
-            GetMessageClass(method.output_type).SerializeToString,
-        )
-    return grpc.method_handlers_generic_handler(descriptor.full_name, handlers)
+
+class _Connections(grpclib.server.Server):
+    """The library's server leaves its connections open when it closes, and kubelet would go on using them."""
+
+    def __init__(self, methods: _Methods) -> None:
+        super().__init__([methods])
+        self._open: weakref.WeakSet[H2Protocol] = weakref.WeakSet()
+
+    def _protocol_factory(self) -> H2Protocol:
+        self._open.add(protocol := super()._protocol_factory())
+        return protocol
+
+    def close(self) -> None:
+        super().close()
+        # A connection that has just been accepted takes two turns of the loop to be set up.
+        self._loop.call_soon(self._loop.call_soon, self._hang_up)
+
+    def _hang_up(self) -> None:
+        for protocol in list(self._open):
+            with contextlib.suppress(AttributeError):
+                protocol.processor.close()
+
+
+def _listen(path: Path) -> socket.socket:
+    if len(bytes(path)) > LONGEST_SOCKET_PATH:
+        raise InputError(f"the socket path {path} is over {LONGEST_SOCKET_PATH} bytes. Use a shorter folder.")
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        listener.bind(str(path))
+        listener.listen()
+    except OSError as error:
+        listener.close()
+        raise disk_error("create a socket in", path.parent, error) from error
+    return listener
 
 
 def call(path: Path, service: Any, name: str, request: Any, seconds: float) -> Any:
     """One call on a connection of its own, because the socket is replaced whenever its server restarts."""
     method = service.methods_by_name[name]
-    with grpc.insecure_channel(f"unix:{path}", _CHANNEL_OPTIONS) as channel:
-        send = channel.unary_unary(
-            f"/{service.full_name}/{name}",
-            GetMessageClass(method.input_type).SerializeToString,
-            GetMessageClass(method.output_type).FromString,
-        )
-        try:
-            return send(request, timeout=seconds)
-        except grpc.RpcError as error:
-            raise TemporaryError(f"{name} on {path} failed: {error.details()}") from error
+    types = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
+
+    async def ask() -> Any:
+        async with grpclib.client.Channel(path=str(path)) as channel:
+            send: Any = grpclib.client.UnaryUnaryMethod(channel, f"/{service.full_name}/{name}", *types)
+            return await send(request, timeout=seconds)
+
+    try:
+        return _run(ask())
+    except Exception as error:  # the library lets those of sockets, h2 and protobuf through
+        raise TemporaryError(f"{name} on {path} failed: {_cause(error, seconds)}") from error
+
+
+def _cause(error: Exception, seconds: float) -> str:
+    status = error.status if isinstance(error, GRPCError) else None
+    if isinstance(error, TimeoutError) or status is Status.DEADLINE_EXCEEDED:
+        return f"no answer within {seconds:g} s"
+    if isinstance(error, GRPCError):
+        return error.message or error.status.name
+    return getattr(error, "strerror", None) or str(error) or repr(error)
 
 
 def is_listening(path: Path) -> bool:
@@ -96,45 +197,6 @@ def is_listening(path: Path) -> bool:
         except OSError:
             return False
     return True
-
-
-class Feed(Generic[T]):
-    """The latest value of something, for streams to follow."""
-
-    def __init__(self, value: T) -> None:
-        self._changed = threading.Condition()
-        self._value, self._count, self._closed = value, 0, False
-
-    def send(self, value: T, *, even_if_same: bool = False) -> None:
-        with self._changed:
-            if even_if_same or value != self._value:
-                self._value, self._count = value, self._count + 1
-                self._changed.notify_all()
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-
-    def follow(self, context: grpc.ServicerContext, repeat_seconds: float | None = None) -> Iterator[T]:
-        """Yield the value now and after each change, until the stream or the feed ends."""
-        ended, seen = threading.Event(), -1
-
-        def end() -> None:
-            with self._changed:
-                ended.set()
-                self._changed.notify_all()
-
-        if context.add_callback(end) is False:
-            return
-        while True:
-            with self._changed:
-                if seen == self._count and not (ended.is_set() or self._closed):
-                    self._changed.wait(repeat_seconds)
-                if ended.is_set() or self._closed:
-                    return
-                value, seen = self._value, self._count
-            yield value
 
 
 def remove_if_dead(path: Path) -> None:

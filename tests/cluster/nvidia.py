@@ -14,6 +14,7 @@ from dra_gpu.kubelet import rpc
 from dra_gpu.kubelet.api import device_plugin_pb2 as plugin
 from dra_gpu.kubelet.api import dra_v1_pb2 as dra
 from dra_gpu.kubelet.api import registration_pb2 as registration
+from dra_gpu.kubelet.feed import Feed
 from dra_gpu.sim import control
 from dra_gpu.sim.cluster.driver import apply_device_classes
 from tests import nvidia_files
@@ -90,7 +91,7 @@ class NvidiaDraDriver(StandIn):
             }
         )
 
-    def _prepare(self, request, _):
+    def _prepare(self, request):
         response = dra.NodePrepareResourcesResponse()
         for claim in request.claims:
             status = self.node.api.get("resourceclaims", claim.name, claim.namespace)["status"]
@@ -111,7 +112,7 @@ class NvidiaDraDriver(StandIn):
         return response
 
 
-def _ok(request, _):
+def _ok(request):
     return dra.NodeUnprepareResourcesResponse(claims={claim.uid: {} for claim in request.claims})
 
 
@@ -122,11 +123,9 @@ class NvidiaDevicePlugin(StandIn):
         minors_by_uuid = {control.uuid_of(self.gpus, minor): minor for minor in minors}
         self.spec = self.node.cdi_folder / "k8s.device-plugin.nvidia.com-gpu.json"
         self.spec.write_text(json.dumps(nvidia_files.spec(KINDS["legacy"], minors_by_uuid, self.library)))
-        devices = rpc.Feed(
-            plugin.ListAndWatchResponse(devices=[{"ID": u, "health": "Healthy"} for u in minors_by_uuid])
-        )
+        devices = Feed(plugin.ListAndWatchResponse(devices=[{"ID": u, "health": "Healthy"} for u in minors_by_uuid]))
 
-        def allocate(request, _):
+        def allocate(request):
             names = [
                 [{"name": f"{KINDS['legacy']}={u}"} for u in each.devices_ids] for each in request.container_requests
             ]
@@ -134,7 +133,7 @@ class NvidiaDevicePlugin(StandIn):
 
         methods = {
             "GetDevicePluginOptions": lambda *_: plugin.DevicePluginOptions(),
-            "ListAndWatch": lambda _, context: devices.follow(context),
+            "ListAndWatch": lambda _: devices.follow(),
             "Allocate": allocate,
         }
         unused = dict.fromkeys(("GetPreferredAllocation", "PreStartContainer"))

@@ -189,4 +189,4 @@ def test_the_child_imports_nothing_heavy():
     script = "import sys, dra_gpu.node.nvml.__main__; print(*sys.modules)"
     root = Path(__file__).parents[2]
     modules = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True, check=True)
-    assert {"pynvml", "structlog", "click", "yaml", "grpc"} & set(modules.stdout.split()) == {"pynvml"}
+    assert {"pynvml", "structlog", "click", "yaml", "grpclib"} & set(modules.stdout.split()) == {"pynvml"}
