@@ -35,7 +35,7 @@ def parse(model: Model, names: Sequence[str]) -> list[Wish]:
         slices = int(match[1] or profile.compute_slices)
         if start is not None and start not in profile.starts:
             raise InputError(f"{profile.name} cannot start at slice {start}. Choose from {list(profile.starts)}.")
-        sizes = list(partitions.compute_profiles(profile).values())
+        sizes = sorted(set(partitions.compute_profiles(profile).values()))
         if slices and slices not in sizes:
             raise InputError(f"{profile.name} has no compute instance of {slices} slices. Choose from {sizes}.")
         open_wishes = (
@@ -64,7 +64,7 @@ def _place(board: Board, state: GpuState, wishes: list[Wish]) -> GpuState | None
     if not wishes:
         return state
     wish = wishes[0]
-    profile_ids = {slices: profile_id for profile_id, slices in partitions.COMPUTE_SLICES.items()}
+    profile_ids = {slices: profile_id for profile_id, slices in partitions.compute_profiles(wish.profile).items()}
     for start in wish.profile.starts if wish.start is None else (wish.start,):
         try:
             tried = partitions.add_instance(board.model, state, wish.profile, start)

@@ -8,7 +8,9 @@ from dra_gpu.sim.models import Model, Profile
 from dra_gpu.sim.state import Board, Code, ComputeInstance, GpuInstance, GpuState, Refusal, require
 
 # A compute-instance profile's ID, which is also its index, and its slices.
-COMPUTE_SLICES = {0: 1, 1: 2, 2: 3, 3: 4, 4: 7}
+COMPUTE_SLICES = {0: 1, 1: 2, 2: 3, 3: 4, 4: 7, 7: 1}
+# The GPU instance with one slice and twice the memory, by its index, and the compute profile that alone fills it.
+WIDE_INSTANCE, WIDE_COMPUTE = 9, 7
 # The order in which an H100 fills up when no placement is given.
 PREFERRED_STARTS = (6, 4, 5, 0, 1, 2, 3, 9)
 
@@ -68,11 +70,16 @@ def compute_profiles(profile: Profile) -> dict[int, int]:
     return {
         profile_id: slices
         for profile_id, slices in COMPUTE_SLICES.items()
-        if slices <= profile.compute_slices and (slices, profile.compute_slices) != (3, 4)
+        if slices <= profile.compute_slices
+        and (slices, profile.compute_slices) != (3, 4)
+        and (profile_id != WIDE_COMPUTE or profile.index == WIDE_INSTANCE)
     }
 
 
-def compute_multiprocessors(profile: Profile, slices: int) -> int:
+def compute_multiprocessors(model: Model, profile: Profile, profile_id: int) -> int:
+    slices = COMPUTE_SLICES[profile_id]
+    if profile.index == WIDE_INSTANCE and profile_id != WIDE_COMPUTE:
+        return min(other.multiprocessors for other in model.profiles)
     if slices == profile.compute_slices:
         return profile.multiprocessors
     return profile.multiprocessors // profile.compute_slices // 2 * 2 * slices

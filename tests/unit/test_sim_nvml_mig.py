@@ -19,11 +19,11 @@ from tests.waiting import wait_for
 start = sim_nvml.start
 
 
-def profiles(handle):
+def profiles(handle, version=2):
     found = {}
     for index in range(nvml.NVML_GPU_INSTANCE_PROFILE_COUNT):
         with contextlib.suppress(nvml.NVMLError_NotSupported):
-            found[index] = nvml.nvmlDeviceGetGpuInstanceProfileInfo(handle, index)
+            found[index] = nvml.nvmlDeviceGetGpuInstanceProfileInfo(handle, index, version)
     return found
 
 
@@ -55,7 +55,8 @@ def test_each_profile_has_nvidias_name_and_fits_as_often_as_it_says(start, model
 
 def test_placements_collide_and_ids_come_back(start):
     start("h100")
-    assert {index: info.id for index, info in profiles(gpu(0)).items()} == {
+    assert profiles(gpu(0)) == {}
+    assert {index: info.id for index, info in profiles(gpu(0), version=1).items()} == {
         0: 19,
         1: 14,
         2: 9,
@@ -235,3 +236,13 @@ def test_instances_hide_the_remapped_rows(start):
     place(handle, 19, 0, 1)
     with refused(Code.NOT_SUPPORTED):
         nvml.nvmlDeviceGetRemappedRows(handle)
+
+
+def test_only_the_second_one_slice_compute_profile_fills_a_1g_20gb(start):
+    start("h100")
+    handle = in_mig_mode()
+    wide, narrow = place(handle, 15, 0, 2), place(handle, 19, 2, 1)
+    infos = [nvml.nvmlGpuInstanceGetComputeInstanceProfileInfo(wide, index, 0) for index in (0, 7)]
+    assert [(info.sliceCount, info.multiprocessorCount) for info in infos] == [(1, 16), (1, 26)]
+    with refused(Code.NOT_SUPPORTED):
+        nvml.nvmlGpuInstanceGetComputeInstanceProfileInfo(narrow, 7, 0)

@@ -80,7 +80,8 @@ class Board:
                 if state and mig.read_mode(handle) != (state.enabled, state.pending):
                     return False
                 if signs.recovery_action is None:
-                    optional("nvmlDeviceGetComputeMode", handle)  # any query that has to reach the board
+                    # Any query that has to reach the board. In MIG mode only its devices have a compute mode.
+                    optional("nvmlDeviceGetMemoryInfo" if self.mig_enabled() else "nvmlDeviceGetComputeMode", handle)
                 if not closely:
                     return signs.recovery_action is None or sensors.recovery_action(handle) == signs.recovery_action
                 if not self._described or (state and state.enabled and not mig.has_layout(handle, state)):

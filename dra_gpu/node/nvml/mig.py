@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pynvml
@@ -15,6 +15,7 @@ from dra_gpu.node.nvml.calls import ABSENT, DENIED, UNSUPPORTED, CallError, call
 
 NO_SUCH = UNSUPPORTED | ABSENT
 RETRY_SECONDS = 0.2
+MOST_PROFILES = 64  # ends the search in a library that calls no index invalid
 SWITCHES_WITHOUT_RESET = ("Hopper", "Blackwell", "Rubin")
 
 
@@ -31,26 +32,31 @@ def is_switchable(gpu: Gpu) -> bool:
 
 def read_profiles(handle: Any, gpu_memory_bytes: int | None) -> tuple[MigProfile, ...]:
     profiles: dict[int, MigProfile] = {}
-    for index in range(pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT):
-        if info := _profile_info("nvmlDeviceGetGpuInstanceProfileInfo", handle, index):
-            memory_bytes = info.memorySizeMB << 20
-            # Without the board's total there is no share to round, so the driver's own name is the best there is.
-            own_name = getattr(info, "name", "").removeprefix("MIG ")
-            name = profile_name(index, info.sliceCount, memory_bytes, gpu_memory_bytes or memory_bytes or 1)
-            profiles[info.id] = MigProfile(
-                name=name if gpu_memory_bytes else own_name or name,
-                id=info.id,
-                compute_slices=info.sliceCount,
-                max_instances=info.instanceCount,
-                memory_bytes=memory_bytes,
-                multiprocessors=info.multiprocessorCount,
-                copy_engines=info.copyEngineCount,
-                decoders=info.decoderCount,
-                encoders=info.encoderCount,
-                jpeg_engines=info.jpegCount,
-                ofa_engines=info.ofaCount,
-                placements=_placements(handle, info.id),
-            )
+    known = pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT
+    for index, info in _profile_infos("nvmlDeviceGetGpuInstanceProfileInfo", handle, known):
+        memory_bytes = info.memorySizeMB << 20
+        name = profile_name(index, info.sliceCount, memory_bytes, gpu_memory_bytes or memory_bytes or 1)
+        own_name = getattr(info, "name", "").removeprefix("MIG ")
+        if index >= known:  # without its suffix it could pass for another profile
+            name = own_name
+        elif not gpu_memory_bytes:  # there is no share of the board to round
+            name = own_name or name
+        if not name:
+            continue
+        profiles[info.id] = MigProfile(
+            name=name,
+            id=info.id,
+            compute_slices=info.sliceCount,
+            max_instances=info.instanceCount,
+            memory_bytes=memory_bytes,
+            multiprocessors=info.multiprocessorCount,
+            copy_engines=info.copyEngineCount,
+            decoders=info.decoderCount,
+            encoders=info.encoderCount,
+            jpeg_engines=info.jpegCount,
+            ofa_engines=info.ofaCount,
+            placements=_placements(handle, info.id),
+        )
     return tuple(profiles.values())
 
 
@@ -131,7 +137,9 @@ def create(handle: Any, profile: MigProfile, placement: Placement) -> None:
         filling = [info for info in _compute_profiles(instance) if info.sliceCount == profile.compute_slices]
         if not filling:
             raise CallError("error", f"the driver offers no compute instance that fills a {profile.name}")
-        call("nvmlGpuInstanceCreateComputeInstance", instance, filling[0].id)
+        # Of two with as many slices, one may leave multiprocessors idle, as in a B300's 1g.67gb.
+        fullest = max(filling, key=lambda info: info.multiprocessorCount)
+        call("nvmlGpuInstanceCreateComputeInstance", instance, fullest.id)
     except CallError:
         with contextlib.suppress(CallError):  # what remains is completed or destroyed by the next attempt
             call("nvmlGpuInstanceDestroy", instance)
@@ -159,15 +167,19 @@ def _retry_in_use(attempt: Callable[[], None], patience: float) -> None:
         time.sleep(RETRY_SECONDS)
 
 
-def _profile_info(function: str, *arguments: Any) -> Any:
-    try:
-        return call(function, *arguments)
-    except CallError as error:
-        if error.code == pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:  # an old driver has only the first version
-            return unless(NO_SUCH | DENIED, function, *arguments, 1)
-        if error.code in NO_SUCH | DENIED:
-            return None
-        raise
+def _profile_infos(function: str, owner: Any, known: int, *arguments: Any) -> Iterator[tuple[int, Any]]:
+    """A driver may have more profiles than the `known` ones of pynvml. It calls the index after its last invalid."""
+    for index in range(MOST_PROFILES):
+        try:
+            # An old driver lacks the second version, which adds the name, and it need not answer outside MIG mode.
+            info = unless(NO_SUCH, function, owner, index, *arguments) or call(function, owner, index, *arguments, 1)
+        except CallError as error:
+            if error.code not in NO_SUCH | DENIED:
+                raise
+            if index >= known and error.code != pynvml.NVML_ERROR_NOT_SUPPORTED:
+                return
+        else:
+            yield index, info
 
 
 def _placements(handle: Any, profile_id: int) -> tuple[Placement, ...]:
@@ -205,8 +217,7 @@ def _gpu_instances(handle: Any, profile: MigProfile) -> list[tuple[Any, Any]]:
 def _compute_profiles(instance: Any) -> list[Any]:
     function = "nvmlGpuInstanceGetComputeInstanceProfileInfo"
     engines = pynvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
-    indexes = range(pynvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT)
-    return [info for index in indexes if (info := _profile_info(function, instance, index, engines))]
+    return [info for _, info in _profile_infos(function, instance, pynvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT, engines)]
 
 
 def _compute_instances(instance: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """What changes from moment to moment: signs of health, readings and processes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pynvml
@@ -12,6 +13,12 @@ from dra_gpu.node.nvml.calls import UNSUPPORTED, CallError, error_for, optional,
 VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
 MPS_SERVER = "nvidia-cuda-mps-server"
 CORRECTED, UNCORRECTED = pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
+ROW_FIELDS = (  # in the order of nvmlDeviceGetRemappedRows
+    pynvml.NVML_FI_DEV_REMAPPED_COR,
+    pynvml.NVML_FI_DEV_REMAPPED_UNC,
+    pynvml.NVML_FI_DEV_REMAPPED_PENDING,
+    pynvml.NVML_FI_DEV_REMAPPED_FAILURE,
+)
 
 
 def recovery_action(handle: Any) -> int | None:
@@ -25,14 +32,14 @@ def energy(handle: Any) -> int | None:
 
 def read_signs(handle: Any, mig: Mig | None, *, energy: int | None) -> Signs:
     action = recovery_action(handle)
-    rows = optional("nvmlDeviceGetRemappedRows", handle)
-    # Boards before Ampere retire pages instead.
-    remap_pending = rows[2] if rows else optional("nvmlDeviceGetRetiredPagesPendingStatus", handle)
+    _, _, remap_pending, remap_failed = _remapped_rows(handle)
+    if remap_pending is None:  # boards before Ampere retire pages instead
+        remap_pending = optional("nvmlDeviceGetRetiredPagesPendingStatus", handle)
     return Signs(
         recovery_action=action,
         uncorrectable_errors=optional("nvmlDeviceGetTotalEccErrors", handle, UNCORRECTED, pynvml.NVML_VOLATILE_ECC),
-        remap_pending=None if remap_pending is None else bool(remap_pending),
-        remap_failed=bool(rows[3]) if rows else None,
+        remap_pending=_flag(remap_pending),
+        remap_failed=_flag(remap_failed),
         energy=energy,
         # Asked only where it can decide whether we keep the GPU open.
         in_use=bool(
@@ -51,7 +58,7 @@ def read_readings(handle: Any) -> Readings:
     celsius = optional("nvmlDeviceGetTemperature", handle, pynvml.NVML_TEMPERATURE_GPU)
     if celsius is None:  # that call is deprecated
         celsius = optional("nvmlDeviceGetTemperatureV", handle, pynvml.NVML_TEMPERATURE_GPU)
-    rows = optional("nvmlDeviceGetRemappedRows", handle)
+    correctable, uncorrectable, remap_pending, remap_failed = _remapped_rows(handle)
 
     def ecc(kind: int, period: int) -> Any:
         return optional("nvmlDeviceGetTotalEccErrors", handle, kind, period)
@@ -74,10 +81,10 @@ def read_readings(handle: Any) -> Readings:
         ecc_uncorrected_volatile=ecc(UNCORRECTED, pynvml.NVML_VOLATILE_ECC),
         ecc_corrected_aggregate=ecc(CORRECTED, pynvml.NVML_AGGREGATE_ECC),
         ecc_uncorrected_aggregate=ecc(UNCORRECTED, pynvml.NVML_AGGREGATE_ECC),
-        rows_remapped_correctable=rows[0] if rows else None,
-        rows_remapped_uncorrectable=rows[1] if rows else None,
-        row_remap_pending=bool(rows[2]) if rows else None,
-        row_remap_failed=bool(rows[3]) if rows else None,
+        rows_remapped_correctable=correctable,
+        rows_remapped_uncorrectable=uncorrectable,
+        row_remap_pending=_flag(remap_pending),
+        row_remap_failed=_flag(remap_failed),
     )
 
 
@@ -110,11 +117,25 @@ def _is_mps_server(pid: int) -> bool:
     return name.rpartition("/")[2] == MPS_SERVER
 
 
+def _remapped_rows(handle: Any) -> Sequence[int | None]:
+    """NVML documents the query as unsupported on a GPU with MIG instances, but names no such limit for the fields."""
+    return optional("nvmlDeviceGetRemappedRows", handle) or _fields(handle, ROW_FIELDS)
+
+
+def _flag(value: int | None) -> bool | None:
+    return None if value is None else bool(value)
+
+
 def _field(handle: Any, field_id: int) -> int | None:
-    values = optional("nvmlDeviceGetFieldValues", handle, [field_id])
-    if values is None:
-        return None
-    field = values[0]
+    return _fields(handle, [field_id])[0]
+
+
+def _fields(handle: Any, field_ids: Sequence[int]) -> list[int | None]:
+    fields = optional("nvmlDeviceGetFieldValues", handle, field_ids)
+    return [None] * len(field_ids) if fields is None else [_value(field) for field in fields]
+
+
+def _value(field: Any) -> int | None:
     if status := field.nvmlReturn:
         if (error := error_for("nvmlDeviceGetFieldValues", status)).grave:
             raise error

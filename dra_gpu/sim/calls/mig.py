@@ -31,6 +31,8 @@ from dra_gpu.sim.state import Code, GpuState, require
 ENGINES = ("copyEngineCount", "decoderCount", "encoderCount", "jpegCount", "ofaCount")
 SHARED_ENGINES = tuple(f"shared{name[0].upper()}{name[1:]}" for name in ENGINES)
 Placement = pynvml.c_nvmlGpuInstancePlacement_t
+# How many profiles this library knows. A client's pynvml may know fewer.
+INSTANCE_PROFILES, COMPUTE_PROFILES = 18, 9
 
 
 def _save(session: Session, gpu: Target, state: GpuState) -> None:
@@ -83,7 +85,7 @@ def set_mode(session: Session, gpu: Target, wanted: int, activation: int) -> Non
 
 def _profile_at(gpu: Target, index: int) -> Profile:
     require(gpu.model.profiles, Code.NOT_SUPPORTED)
-    require(index < pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT, Code.INVALID_ARGUMENT)
+    require(index < INSTANCE_PROFILES, Code.INVALID_ARGUMENT)
     return found(next((p for p in gpu.model.profiles if p.index == index), None), Code.NOT_SUPPORTED)
 
 
@@ -107,6 +109,7 @@ def profile_info(session: Session, gpu: Target, index: int, out: int) -> None:
 @call("nvmlDeviceGetGpuInstanceProfileInfoV", GPU, UINT, POINTER)
 def named_profile_info(session: Session, gpu: Target, index: int, out: int) -> None:
     require_version(out, pynvml.nvmlGpuInstanceProfileInfo_v2, otherwise=Code.INVALID_ARGUMENT)
+    _require_mig_mode(gpu)
     profile = _profile_at(gpu, index)
     fill(pynvml.c_nvmlGpuInstanceProfileInfo_v2_t, out, name=f"MIG {profile.name}", **_profile_fields(profile))
 
@@ -189,20 +192,20 @@ def instance_info(session: Session, target: Target, out: int) -> None:
 
 
 def _compute_slices(target: Target, profile_id: int) -> int:
-    require(profile_id < pynvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT, Code.INVALID_ARGUMENT)
+    require(profile_id < COMPUTE_PROFILES, Code.INVALID_ARGUMENT)
     return found(partitions.compute_profiles(target.profile).get(profile_id), Code.NOT_SUPPORTED)
 
 
-def _compute_resources(profile: Profile, slices: int) -> dict[str, int]:
-    shared = dict(zip(SHARED_ENGINES, profile.engines, strict=True))
-    return {"multiprocessorCount": partitions.compute_multiprocessors(profile, slices), **shared}
+def _compute_resources(target: Target, profile_id: int) -> dict[str, int]:
+    multiprocessors = partitions.compute_multiprocessors(target.model, target.profile, profile_id)
+    return {"multiprocessorCount": multiprocessors, **dict(zip(SHARED_ENGINES, target.profile.engines, strict=True))}
 
 
 def _compute_profile_fields(target: Target, index: int, engine_profile: int) -> dict[str, int]:
     require(engine_profile == 0, Code.INVALID_ARGUMENT)
     slices = _compute_slices(target, index)
     most = len(partitions.compute_starts(target.profile, slices))
-    return {"id": index, "sliceCount": slices, "instanceCount": most, **_compute_resources(target.profile, slices)}
+    return {"id": index, "sliceCount": slices, "instanceCount": most, **_compute_resources(target, index)}
 
 
 @call("nvmlGpuInstanceGetComputeInstanceProfileInfo", GPU_INSTANCE, UINT, UINT, POINTER)
@@ -275,12 +278,12 @@ def mig_handle(session: Session, gpu: Target, index: int, out: int) -> None:
 @call("nvmlDeviceGetAttributes_v2", DEVICE, POINTER)
 def attributes(session: Session, device: Target, out: int) -> None:
     require(device.is_mig, Code.NOT_SUPPORTED)
-    profile, slices = device.profile, device.compute.slices
+    profile, compute = device.profile, device.compute
     fill(
         pynvml.c_nvmlDeviceAttributes,
         out,
         gpuInstanceSliceCount=profile.compute_slices,
-        computeInstanceSliceCount=slices,
+        computeInstanceSliceCount=compute.slices,
         memorySizeMB=profile.memory_mib,
-        **_compute_resources(profile, slices),
+        **_compute_resources(device, compute.profile_id),
     )

@@ -13,8 +13,6 @@ from dra_gpu.sim.cluster.api import Api, Object
 from dra_gpu.sim.cluster.cluster import Cluster
 from dra_gpu.sim.cluster.process import Process
 
-DRIVER = "gpu.nvidia.com"
-
 
 def driver_process(
     cluster: Cluster,
