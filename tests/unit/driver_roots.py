@@ -62,9 +62,10 @@ class Node:
     def hook(self, version, path="/usr/bin/nvidia-cdi-hook"):
         self.put(path, f"#!/bin/sh\necho NVIDIA CDI Hook version {version}; echo commit: abc\n", self.host)
 
-    def age(self):
+    def age(self, folder=None):
         """Until a search is worth remembering. Nothing can set a file's change time back."""
-        changed = max(path.lstat().st_ctime_ns for path in (self.root, *self.root.rglob("*")))
+        folder = folder or self.root
+        changed = max(path.lstat().st_ctime_ns for path in (folder, *folder.rglob("*")))
         wait_for(lambda: time.time_ns() > changed + injector.SETTLING_NANOSECONDS, "the files to settle", every=0.01)
 
     def common(self, **options):

@@ -5,7 +5,6 @@ name that programs ask for, once where Debian's loader looks and once where Red 
 """
 
 import os
-import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from dra_gpu.core.edits import WRITABLE, Mount
 from dra_gpu.node.injection.libraries import Libraries, find_libraries
 from dra_gpu.node.injection.remembered import Questions
 from dra_gpu.node.injection.root import Root, read_text
-from dra_gpu.node.injection.search import PROGRAM_FOLDERS, find_program
+from dra_gpu.node.injection.search import find_program
 from dra_gpu.node.machine import Machine
 
 PROGRAMS = (
@@ -56,24 +55,28 @@ class DriverFiles:
     libraries: Libraries
     library_folders: tuple[str, str]  # in the container
     mounts: tuple[Mount, ...]
-    sources: tuple[str, ...]  # paths in the driver root; while none of them changes, this answer stands
+    sources: tuple[str, ...]  # as this process sees them; while none of them changes, this answer stands
 
 
-def find_driver_files(machine: Machine, version: str) -> DriverFiles:
-    root = Root(machine.driver_root, machine.host_driver_root, Questions().ask)
+def firmware_setting(machine: Machine) -> str:
+    """The folder that the kernel searches first, if it has been given one."""
+    return read_text(f"{machine.sys}/module/firmware_class/parameters/path").strip()
+
+
+def find_driver_files(machine: Machine, version: str, firmware_folder: str) -> DriverFiles:
+    questions = Questions()
+    root = Root(machine.driver_root, machine.host_driver_root, questions.ask)
     libraries = find_libraries(root, version)
     folders = (f"/usr/lib/{libraries.architecture}-linux-gnu", "/usr/lib64")
     placed = {f"{folder}/{name}": file for folder in folders for name, file in libraries.files.items()}
     placed |= {f"/usr/bin/{name}": file for name in PROGRAMS if (file := find_program(root, name))}
     placed |= _configs(root, libraries.architecture)
-    placed |= _firmware(root, machine, version)
+    placed |= _firmware(root, firmware_folder, version)
     placed |= _x_modules(root, libraries, version)
     if libraries.folders == ("/lib64",) and not root.resolve("/usr") and root.on_host() != "/":
         placed[GKE_FOLDER] = "/"  # manifests written for GKE name the driver's files by this path
     mounts = tuple(Mount(root.on_host(file), path) for path, file in placed.items())
-    parents = map(posixpath.dirname, placed.values())
-    sources = (*placed.values(), *parents, *filter(None, map(root.folder, PROGRAM_FOLDERS)))
-    return DriverFiles(libraries, folders, mounts, tuple(dict.fromkeys(sources)))
+    return DriverFiles(libraries, folders, mounts, tuple(questions.found()))
 
 
 def _configs(root: Root, architecture: str) -> Iterator[tuple[str, str]]:
@@ -84,9 +87,8 @@ def _configs(root: Root, architecture: str) -> Iterator[tuple[str, str]]:
                 yield f"{folder}/{name}", file
 
 
-def _firmware(root: Root, machine: Machine, version: str) -> Iterator[tuple[str, str]]:
+def _firmware(root: Root, chosen: str, version: str) -> Iterator[tuple[str, str]]:
     kernel = os.uname().release
-    chosen = read_text(machine.sys / "module/firmware_class/parameters/path").strip()
     usual = (f"/lib/firmware/updates/{kernel}", "/lib/firmware/updates", f"/lib/firmware/{kernel}", "/lib/firmware")
     # The kernel's setting is a path on the host, where it may begin with the driver root.
     for base in (chosen, chosen.removeprefix(root.on_host()), *usual, "/usr/lib/firmware", "/firmware"):

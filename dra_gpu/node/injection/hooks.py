@@ -62,25 +62,31 @@ class HookChoice:
     reason: str
 
 
-def hook_files(host: Root, setting: str) -> dict[str, str]:
-    """The programs that the setting could mean and that exist: the path to call, to its resolved file."""
+@dataclass(frozen=True)
+class HookFiles:
+    programs: dict[str, str]  # the path to call, to its resolved file
+    ldconfig: str | None
+
+
+def hook_files(host: Root, setting: str) -> HookFiles:
+    """The programs that the setting could mean and that exist, and the ldconfig that they would run."""
     found = {}
     for path in {"none": (), "auto": CANDIDATES}.get(setting, (setting,)):
         if file := host.file(path):
             # The GPU Operator may install a shell script beside the program, which only works on the host.
             real = host.file(f"{path}.real")
             found[f"{path}.real" if real else path] = real or file
-    return found
+    return HookFiles(found, next(filter(host.file, LDCONFIGS), None) if found else None)
 
 
 def choose_hook(host: Root, setting: str) -> HookChoice:
     """Raises TemporaryError if the setting is a path and that program cannot be used."""
     if setting == "none":
         return HookChoice(None, "not used: the configuration says `hooks: none`")
-    problems = []
-    for path, file in hook_files(host, setting).items():
+    found, problems = hook_files(host, setting), []
+    for path, file in found.programs.items():
         try:
-            program = _examine(host, path, file)
+            program = _examine(host, path, file, found.ldconfig)
         except TemporaryError as error:
             problems.append(str(error))
         else:
@@ -94,7 +100,7 @@ def choose_hook(host: Root, setting: str) -> HookChoice:
     )
 
 
-def _examine(host: Root, path: str, file: str) -> HookProgram:
+def _examine(host: Root, path: str, file: str, ldconfig: str | None) -> HookProgram:
     status, output = run_program([host.here(file), "--version"], VERSION_SECONDS)
     match = re.search(r"version v?((\d+)\.(\d+)\.(\d+)([-~]rc\S*)?)", output)
     if status or not match:
@@ -102,7 +108,6 @@ def _examine(host: Root, path: str, file: str) -> HookProgram:
     version = (int(match[2]), int(match[3]), int(match[4]), 0 if match[5] else 1)
     if version < OLDEST_SAFE:
         raise TemporaryError(f"{path} is version {match[1]}, and before 1.17.8 an image can use it to escape.")
-    ldconfig = next((each for each in LDCONFIGS if host.file(each)), None)
     if ldconfig is None:
         raise TemporaryError(f"{path} needs ldconfig, which the node lacks.")
     return HookProgram(path, version, match[1], ldconfig)

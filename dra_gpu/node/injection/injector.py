@@ -10,7 +10,13 @@ from dra_gpu.core.edits import ContainerEdits, Extras
 from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.core.gpu import Gpu, Inventory
 from dra_gpu.node.files import Signature, signature
-from dra_gpu.node.injection.driver_files import DriverFiles, find_driver_files, ipc_mounts, storage_mounts
+from dra_gpu.node.injection.driver_files import (
+    DriverFiles,
+    find_driver_files,
+    firmware_setting,
+    ipc_mounts,
+    storage_mounts,
+)
 from dra_gpu.node.injection.hooks import HookChoice, HookProgram, choose_hook, hook_files
 from dra_gpu.node.injection.libraries import installed_version
 from dra_gpu.node.injection.nodes import UVM, Nodes
@@ -31,15 +37,14 @@ Signatures = tuple[Signature | None, ...]
 
 @dataclass(frozen=True)
 class _Search:
-    version: str
+    sought: tuple[str, str]  # the version, and the kernel's firmware folder
     files: DriverFiles
-    sources: tuple[str, ...]
     signatures: Signatures
 
 
 @dataclass(frozen=True)
 class _Hook:
-    key: object  # the candidates and their signatures
+    key: object  # the files found, and the programs' signatures
     made: float
     choice: HookChoice
 
@@ -128,23 +133,21 @@ class Injector:
         return ContainerEdits(mounts=mounts) + nodes.control() + nodes.extras(self._extras)
 
     def _files(self, version: str) -> DriverFiles:
-        """The search asks too many questions to repeat them, so the files found and their folders stand for it."""
+        """The search asks too many questions to repeat them, so the files and folders that it saw stand for it."""
+        sought = (version, firmware_setting(self._machine))
         with self._lock:
             known = self._search
-            if known and known.version == version and known.signatures == _signatures(known.sources):
+            if known and known.sought == sought and known.signatures == _signatures(known.files.sources):
                 return known.files
             started = time.time_ns()
-            files = find_driver_files(self._machine, version)
-            sources = tuple(map(self._root.here_text, files.sources))
-            signatures = _signatures(sources)
-            ages = [abs(started - changed) for _, changed, _ in filter(None, signatures)]
-            settled = len(ages) == len(sources) and min(ages) > SETTLING_NANOSECONDS
-            self._search = _Search(version, files, sources, signatures) if settled else None
+            files = find_driver_files(self._machine, *sought)
+            signatures = _signatures(files.sources)
+            self._search = _Search(sought, files, signatures) if _are_settled(signatures, started) else None
             return files
 
     def _hook_choice(self) -> HookChoice:
         found = self._hook_files.get()
-        key = (found, _signatures(map(self._host.here_text, found.values())))
+        key = (found, _signatures(map(self._host.here_text, found.programs.values())))
         with self._lock:
             known = self._hook
             fresh = known and (known.choice.program or time.monotonic() < known.made + HOOK_RETRY_SECONDS)
@@ -166,6 +169,12 @@ def _driver_edits(version: str, files: DriverFiles, hook: HookProgram | None) ->
         # Triton otherwise asks the ld cache, which only a hook can update.
         env.append(f"TRITON_LIBCUDA_PATH={files.library_folders[0]}")
     return ContainerEdits(tuple(env), (), files.mounts, hook.for_driver(files, version) if hook else ())
+
+
+def _are_settled(signatures: Signatures, since: int) -> bool:
+    """A change that seems to lie far ahead was made before the clock was set back."""
+    lately = range(since - SETTLING_NANOSECONDS, time.time_ns() + SETTLING_NANOSECONDS)
+    return bool(signatures) and all(each and each[1] not in lately for each in signatures)
 
 
 def _signatures(paths: Iterable[str]) -> Signatures:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
-from dra_gpu.node.injection.root import Ask
+from dra_gpu.node.injection.root import Ask, Entry
 
 T = TypeVar("T")
 Answer = TypeVar("Answer")
@@ -23,6 +23,10 @@ class Questions:
 
     def get_the_same_answers(self) -> bool:
         return all(question(path) == answer for (question, path), answer in self._answers.items())
+
+    def found(self) -> list[str]:
+        """The files and folders that were seen. A link or a missing name is left out: its folder changes with it."""
+        return [path for (_, path), seen in self._answers.items() if isinstance(seen, Entry) and seen.target is None]
 
 
 class Remembered(Generic[T]):
