@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dra_gpu.core.errors import DraGpuError
-from dra_gpu.doctor import cluster, driver, kubelet, state
+from dra_gpu.doctor import cluster, driver, kubelet, runtime, state
 from dra_gpu.doctor.findings import Finding, Outcome, failed, no_access
 from dra_gpu.doctor.subject import Subject
 
@@ -14,8 +14,8 @@ CHECKS = {
     "device-links": driver.device_links,
     "gpus": driver.gpus,
     "hooks": driver.hooks,
-    "runtime": kubelet.runtime,
-    "default-runtime": kubelet.default_runtime,
+    "runtime": runtime.cdi,
+    "default-runtime": runtime.default,
     "kubelet": kubelet.sockets,
     "other-plugins": kubelet.other_plugins,
     "cluster": cluster.node,
