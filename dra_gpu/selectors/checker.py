@@ -116,6 +116,8 @@ class Checker:
             if node.value not in DEVICE_FIELDS:
                 hint = _suggestion(node.value, DEVICE_FIELDS, f"Try device.attributes['gpu.nvidia.com'].{node.value}.")
                 raise node.error(f"a device has no field {node.value}. {hint}")
+            if node.value == "allowMultipleAllocations":
+                self._require_version(node, 34)
             found = DEVICE_FIELDS[node.value]
         elif target.name == "map" and (key is None or common(key, target.parameters[0])):
             found = target.parameters[1]

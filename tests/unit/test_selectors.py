@@ -146,3 +146,9 @@ def test_any_mix_of_types_gets_a_verdict_or_an_input_error(expression):
 def test_the_daemon_pays_for_no_terminal_library():
     program = "import sys, dra_gpu.selectors as s; s.Selector('true'); print({'rich', 'click'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_a_field_from_a_later_version_is_refused():
+    Selector("device.allowMultipleAllocations", minor=34)
+    with pytest.raises(InputError, match=r"needs Kubernetes 1\.34"):
+        Selector("device.allowMultipleAllocations", minor=33)
