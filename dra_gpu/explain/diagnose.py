@@ -4,19 +4,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dra_gpu.explain import pod_causes
+from dra_gpu.explain import pod_causes, scheduler
 from dra_gpu.explain.claim_causes import bad_config, check_selectors, faulty_claims, missing_gate
-from dra_gpu.explain.findings import Cause, Explanation, Kind, some
+from dra_gpu.explain.findings import Cause, Explanation, Kind, Verdict, some
 from dra_gpu.explain.limits import Limits
 from dra_gpu.explain.manifests import CLAIM_KINDS
 from dra_gpu.explain.placement import Placement
-from dra_gpu.explain.search import Aborted, TooHard
+from dra_gpu.explain.search import TooHard
 from dra_gpu.explain.selector_causes import failing_selector
 from dra_gpu.explain.snapshot import Json, Snapshot, key_of
 from dra_gpu.explain.stock import Stock
 from dra_gpu.explain.workloads import Workload, find_workloads
-
-Verdict = tuple[bool | None, Cause]
 
 GATE_MESSAGES = {
     "DRAPrioritizedList feature is disabled": "DRAPrioritizedList",
@@ -24,11 +22,6 @@ GATE_MESSAGES = {
     "empty constraint": "DRAConsumableCapacity",
     "admin access is requested, but": "DRAAdminAccess",
 }
-LOST_COUNTERS = Cause(
-    "scheduler-fault",
-    "The devices exist, but the scheduler loses the counters of each device that a constraint or taint turns away.",
-    "Replace matchAttribute with firstAvailable alternatives that each select one GPU, or wait for a holder to end.",
-)
 TOO_HARD = Cause(
     "unknown",
     "There are too many combinations of devices to try. The scheduler may time out on them too.",
@@ -60,9 +53,7 @@ def _with_subjects(snapshot: Snapshot, subjects: Sequence[Json], namespace: str)
 
 def _explain(stock: Stock, limits: Limits, workload: Workload) -> Explanation:
     said = pod_causes.scheduler_message(workload.pod)
-    notes: tuple[str, ...] = (f"The scheduler says: {said}",) if said else ()
-    if stock.snapshot.ignores_distinct and any(rule.distinct for c in workload.claims for rule in c.constraints):
-        notes += ("The scheduler of Kubernetes 1.34 does not enforce distinctAttribute, so values may repeat.",)
+    notes = (*([f"The scheduler says: {said}"] if said else []), *scheduler.notes(stock.snapshot, workload.claims))
     if pod_causes.is_bound(workload):
         cause = pod_causes.bound_pod(stock, workload)
         return Explanation(*workload.key, cause != pod_causes.BYPASS, cause)
@@ -71,12 +62,11 @@ def _explain(stock: Stock, limits: Limits, workload: Workload) -> Explanation:
         return Explanation(*workload.key, *early, notes=notes)
     placement = Placement(stock, limits, workload)
     try:
-        fits, cause = _judge(placement, workload, said)
+        fits, cause = _judge(stock.snapshot, placement, workload, said)
     except TooHard:
         fits, cause = None, TOO_HARD
-    except Aborted as error:
-        remedy = "That ends the scheduler's whole attempt. Ask for a count, or exempt the request from the constraint."
-        fits, cause = False, Cause("constraint", str(error), remedy)
+    except scheduler.Aborted as error:
+        fits, cause = False, error.cause
     return Explanation(*workload.key, fits, cause, placement.tables(searched=cause != TOO_HARD), notes)
 
 
@@ -98,22 +88,21 @@ def _before_devices(snapshot: Snapshot, workload: Workload, said: str) -> Verdic
     return None
 
 
-def _judge(placement: Placement, workload: Workload, said: str) -> Verdict:
+def _judge(snapshot: Snapshot, placement: Placement, workload: Workload, said: str) -> Verdict:
     if failures := placement.failures():
         # Where a node has room, the scheduler may finish before it reaches the device that fails.
-        avoidable = all(node in placement.homes for _, failure in failures for node in failure.device.nodes)
+        avoidable = all(f.request.count and placement.homes.keys() >= {*at.device.nodes} for f, at in failures)
         return None if avoidable and "CEL" not in said else False, failing_selector(*failures[0])
+    placement.check_nodes()
     if not placement.homes:
         cause = placement.why_not()
-        return None if cause.kind == "unknown" else False, cause
+        lax = cause.kind == "constraint" and scheduler.forgets_distinct(snapshot, workload.claims)
+        return None if cause.kind == "unknown" or lax else False, cause
     if doubt := next((funnel.doubt for funnel in placement.funnels if funnel.doubt), None):
         remedy = "Everything else fits, so check that selector by hand."
         return None, Cause("unknown", f"We cannot evaluate a selector: {doubt.rstrip('.')}.", remedy)
-    attempts = placement.scheduler_finds_it()
-    if not any(attempts):
-        return False, LOST_COUNTERS
-    if not all(attempts):
-        return None, replace(LOST_COUNTERS, remedy=f"It succeeds on some attempts. {LOST_COUNTERS.remedy}")
+    if fault := placement.scheduler_fault():
+        return fault
     if refusal := bad_config(next(iter(placement.homes.values()))):
         return True, refusal
     if workload.replicas > 1 and (room := placement.replicas_that_fit()) < workload.replicas:

@@ -49,6 +49,9 @@ class Cause:
     remedy: str = ""
 
 
+Verdict = tuple[bool | None, Cause]  # whether it fits, and why
+
+
 @dataclass(frozen=True)
 class Row:
     step: str

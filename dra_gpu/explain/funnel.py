@@ -61,11 +61,15 @@ class Funnel:
         return [step for step in self.steps if step.kind in LASTING][-1]
 
     @functools.cached_property
-    def _visible(self) -> Counter[str]:
-        return Counter(node for device in self.suitable.kept if not device.withdrawn for node in device.nodes)
+    def offered(self) -> dict[str, list[Device]]:
+        """By node, the devices that the scheduler tries. `allocationMode: All` means these."""
+        return {
+            node: [d for d in devices if not d.withdrawn and (not d.shared or capacity.has_room(self.request, d))]
+            for node, devices in self.suitable.by_node.items()
+        }
 
     def need(self, node: str) -> int:
-        return self.request.count or self._visible[node] or 1
+        return self.request.count or len(self.offered.get(node, ())) or 1
 
     def nodes_after(self, step: Step) -> set[str]:
         return {node for node, left in step.left.items() if left >= self.need(node)}
@@ -86,10 +90,18 @@ def trace(stock: Stock, claim: Claim, request: Request) -> Funnel:
         funnel.steps.append(step)
         return step
 
+    # Our classes exclude placeholders, but another may not, and they lack the attributes that a selector reads.
+    placeholders = list(stock.placeholders)
+
     def select(kind: str, expressions: list[str], devices: list[Device] | None = None) -> Step:
         failed: list[tuple[Device, str]] = []
         selectors = [stored_selector(expression) for expression in expressions]
-        step = narrow(kind, lambda device: all(_passes(funnel, s, device, failed) for s in selectors), devices)
+
+        def keep(device: Device) -> bool:
+            return all(_passes(funnel, selector, device, failed) for selector in selectors)
+
+        step = narrow(kind, keep, devices)
+        placeholders[:] = filter(keep, placeholders)
         step.selector = next((s for s in reversed(selectors) if isinstance(s, Selector)), None)
         funnel.failures += [Failure(step, device, detail) for device, detail in failed]
         return step
@@ -101,17 +113,15 @@ def trace(stock: Stock, claim: Claim, request: Request) -> Funnel:
     if request.capacity:
         step = narrow("capacity", lambda device: capacity.demand(request, device) is not None)
         step.detail = ", ".join(f"{name} {size}" for name, size in request.capacity.items())
-    if stock.incomplete and (request.count is None or (stock.snapshot.version or (0,)) >= (1, 35)):
-        step = narrow("pool", lambda device: device.pool not in stock.incomplete)
-        step.detail = some(f"{device.pool[1]} is incomplete" for device in step.dropped)
+    if distrusted := stock.pools.distrusted(takes_all=request.count is None):
+        step = narrow("pool", lambda device: device.pool not in distrusted)
+        step.detail = some(f"{device.pool[1]} is {distrusted[device.pool]}" for device in step.dropped)
     step = narrow("health", lambda device: not ailments(device, request))
     step.detail = some(f"{device.pool[1]}/{device.gpu} {ailments(device, request)[0]}" for device in step.dropped)
     step = narrow("in use", lambda device: not _is_taken(device, request))
     step.detail = some(holders(stock, step.dropped))
     if any(device.consumes for device in step.kept):
-        step = narrow(
-            "counters", lambda device: (device.shared and bool(device.users)) or stock.has_counters_for(device)
-        )
+        step = narrow("counters", lambda device: _has_counters(stock, device))
         step.detail = some(neighbours(stock, step.dropped))
     return funnel
 
@@ -150,6 +160,11 @@ def _is_taken(device: Device, request: Request) -> bool:
     if device.withdrawn or barring(device, request):
         return True
     return not capacity.has_room(request, device) if device.shared else bool(device.users) and not request.admin
+
+
+def _has_counters(stock: Stock, device: Device) -> bool:
+    """A shared device's first user has paid for all."""
+    return bool(device.shared and device.users) or stock.has_counters_for(device)
 
 
 def holders(stock: Stock, devices: Iterable[Device]) -> list[str]:

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from dra_gpu.core.wording import nearest
-from dra_gpu.explain.findings import Cause, Row, Table, counted, some
+from dra_gpu.explain.findings import Cause, Row, Table, Verdict, counted, some
 from dra_gpu.explain.funnel import Failure, Funnel, Step, trace
 from dra_gpu.explain.limits import Limits
 from dra_gpu.explain.nodes import barring_taints, selects, taint_text, unmet_selector
 from dra_gpu.explain.scarcity_causes import barred_node, scarce, unmet_constraint
+from dra_gpu.explain.scheduler import Scheduler
 from dra_gpu.explain.search import Budget, Pick, Search
 from dra_gpu.explain.selector_causes import no_driver, unsuitable
 from dra_gpu.explain.stock import Device, Stock
 from dra_gpu.explain.workloads import Claim, Request, Workload
 
 Group = list[Funnel]  # a request's alternatives
-MAX_ORDERS = 8  # of a node's slices, which the scheduler walks from a random start before 1.36
 
 
 class Placement:
@@ -29,6 +29,7 @@ class Placement:
         self._groups += [[limits.trace(resource, count)] for resource, count in workload.limits.items()]
         self.funnels = [funnel for group in self._groups for funnel in group]
         self._budget = Budget()
+        self._scheduler = Scheduler(stock, self._claims, self.funnels, self._budget)
         self._everywhere = {*self._nodes, *(node for device in stock.devices for node in device.nodes)}
         # Nodes that could serve each request if all devices were healthy and idle, and those that can now.
         self._capable = self._serving(lambda funnel: funnel.suitable)
@@ -63,12 +64,12 @@ class Placement:
             if f.claim
         }
 
-    def _search(self, node: str, claims: Sequence[Claim]) -> Search:
-        return Search(self._stock, claims, self._candidates(node, lambda funnel: funnel.steps[-1]), self._budget)
+    def _search(self, node: str) -> Search:
+        return Search(self._stock, self._candidates(node, lambda funnel: funnel.steps[-1]), self._budget)
 
     def _fitting(self, nodes: Iterable[str], claims: Sequence[Claim]) -> Iterator[tuple[str, list[Pick]]]:
         for node in sorted(self._stocked.intersection(nodes)):
-            if (picks := self._search(node, claims).place()) is not None:
+            if (picks := self._search(node).place(claims)) is not None:
                 yield node, picks
 
     @functools.cached_property
@@ -81,56 +82,39 @@ class Placement:
         return {node: picks for node, picks in self._roomy.items() if node in self._allowed}
 
     def failures(self) -> list[tuple[Funnel, Failure]]:
-        """The selector errors that the scheduler can meet. It does not look at devices that are in use."""
+        """The selector errors that the scheduler can meet."""
         return [
             (funnel, failure)
             for funnel in self.funnels
             for failure in funnel.failures
-            if not self._allowed.isdisjoint(failure.device.nodes) or not funnel.suitable.kept
-            if not failure.device.users or funnel.request.count is None or not funnel.suitable.kept
+            if not funnel.suitable.kept or self._is_looked_at(failure.device, funnel.request)
         ]
 
+    def _is_looked_at(self, device: Device, request: Request) -> bool:
+        skipped = device.users and request.count and not (request.admin or device.shared)
+        return not skipped and not self._allowed.isdisjoint(device.nodes)
+
     def replicas_that_fit(self) -> int:
+        """A ResourceClaim is allocated once and ties all replicas to its node. A template's is made for each."""
         wanted = self._workload.replicas
-        if any(claim.key[0] == "ResourceClaim" for claim in self._claims):
-            return wanted  # they all share its devices
+        own = [claim for claim in self._claims if claim.key[0] != "ResourceClaim"]
         total = 0
         for node in self.homes:
             limits = (f.steps[-1].left[node] // f.need(node) for f in self.funnels if not f.claim)
-            room, search, placed = min([wanted - total, *limits]), self._search(node, self._claims), 0
-            while self._claims and placed < room and search.place():
+            room, search, placed = min([wanted, *limits]), self._search(node), 0
+            while own and placed < room and search.place(own if placed else self._claims) is not None:
                 placed += 1
-            total += placed if self._claims else room
+            placed = placed if own else room
+            total = total + placed if own == self._claims else max(total, placed)
+            if total >= wanted:
+                return wanted
         return total
 
-    def scheduler_finds_it(self) -> list[bool]:
-        """For each order in which the scheduler may meet the slices, whether it succeeds despite its faults."""
-        if any(f.claim and f.claim.constraints and f.request.count is None for f in self.funnels):
-            for node in sorted(self._allowed & self._capable):
-                self._replay(node)  # raises Aborted if this node spoils the attempt for all
-        constrained = any(claim.constraints for claim in self._claims)
-        suitable = (device for funnel in self.funnels for device in funnel.suitable.kept)
-        if not any(device.consumes and (constrained or device.taints) for device in suitable):
-            return [True]
-        results: list[bool] = []
-        for node in self.homes:
-            if all(attempts := self._replay(node)):
-                return attempts
-            results += attempts
-        return results
+    def check_nodes(self) -> None:
+        self._scheduler.visit(self._allowed)
 
-    def _replay(self, node: str) -> list[bool]:
-        offered = {
-            funnel.request: [device for device in funnel.suitable.by_node.get(node, ()) if not device.withdrawn]
-            for funnel in self.funnels
-            if funnel.claim
-        }
-        slices = sorted({device.slice_name for devices in offered.values() for device in devices})
-        results = []
-        for first in slices[: 1 if (self._stock.snapshot.version or (0,)) >= (1, 36) else MAX_ORDERS]:
-            ordered = {request: _starting_at(first, devices) for request, devices in offered.items()}
-            results.append(Search(self._stock, self._claims, ordered, self._budget, leaky=True).place() is not None)
-        return results
+    def scheduler_fault(self) -> Verdict | None:
+        return self._scheduler.fault(self.homes)
 
     def why_not(self) -> Cause:
         for group in self._groups:
@@ -181,7 +165,7 @@ class Placement:
             return self._constraint(found[0], loose)
         for node in sorted(nodes):
             suitable = self._candidates(node, lambda funnel: funnel.suitable)
-            if Search(self._stock, loose, suitable, self._budget, idle=True).place() is not None:
+            if Search(self._stock, suitable, self._budget, idle=True).place(loose) is not None:
                 partitioned = any(device.consumes for devices in suitable.values() for device in devices)
                 return Cause(
                     "counters" if partitioned else "in-use",
@@ -197,7 +181,7 @@ class Placement:
         for index, claim in enumerate(self._claims):
             for count, constraint in enumerate(claim.constraints, 1):
                 claims[index] = replace(claim, constraints=claim.constraints[:count])
-                if self._search(node, claims).place() is None:
+                if self._search(node).place(claims) is None:
                     bound = (f for f in self.funnels if f.claim is claim and constraint.binds(f.request))
                     devices = dict.fromkeys(d for funnel in bound for d in funnel.steps[-1].by_node.get(node, ()))
                     return unmet_constraint(claim, constraint, list(devices))
@@ -231,7 +215,3 @@ class Placement:
         devices = f", with {some((pick.device.name for pick in picks), 8)}" if picks else ""
         others = f" So {'do' if len(self.homes) > 2 else 'does'} {counted(len(self.homes) - 1, 'other node')}."
         return f"{node} has room{devices}.{others if len(self.homes) > 1 else ''}"
-
-
-def _starting_at(slice_name: str, devices: Iterable[Device]) -> list[Device]:
-    return sorted(devices, key=lambda device: device.slice_name < slice_name)

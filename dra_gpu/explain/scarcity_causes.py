@@ -29,13 +29,14 @@ def scarce(stock: Stock, limits: Limits, funnel: Funnel, step: Step, nodes: Coll
     state = "healthy" if step.kind == "health" else "free"
     lack = f"{funnel.title[0].upper()}{funnel.title[1:]} needs {counted(need, 'device')}, and {node} has {left} {state}"
     if step.kind == "pool":
-        remedy = "This passes within seconds of a change. If it stays, restart the driver's pod on that node."
-        return Cause("pool-incomplete", f"The driver on {node} has published only some of its slices.", remedy)
+        return stock.pools.cause(dropped[0].pool)
     if step.kind == "health":
         return _unhealthy(limits, funnel.request, lack, node, dropped)
     fewer = f", or ask for {left}" if left else ""
     if step.kind == "counters":
         summary = f"{lack}. Parts of the other GPUs are held by {some(neighbours(stock, dropped))}."
+        if funnel.request.admin:
+            summary += " The scheduler tests counters even for adminAccess."
         return Cause("counters", summary, f"Wait for a holder to end{fewer}.{_what_fits(stock, funnel, nodes)}")
     names = holders(stock, dropped) if funnel.claim else limits.holders(funnel.request.name, [node])
     summary = f"{lack}. In use by {some(names) or 'pods that we cannot see'}."

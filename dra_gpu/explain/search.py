@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dra_gpu.core.slice_limits import DEVICES_PER_CLAIM
 from dra_gpu.explain import capacity
-from dra_gpu.explain.nodes import untolerated
 from dra_gpu.explain.snapshot import Amount
 from dra_gpu.explain.stock import CounterKey, Device, Stock
 from dra_gpu.explain.workloads import Claim, Constraint, Request
@@ -19,15 +19,19 @@ class TooHard(Exception):
     """The budget ran out before the search ended."""
 
 
-class Aborted(Exception):
-    """The scheduler would end its attempt with an error, without trying other alternatives or nodes."""
-
-
 @dataclass(frozen=True)
 class Pick:
     claim: Claim
     request: Request
     device: Device
+
+
+class Task(NamedTuple):
+    """What is still to be chosen for a request."""
+
+    request: Request
+    devices: Sequence[Device]
+    wanted: int
 
 
 @dataclass
@@ -41,31 +45,32 @@ class Budget:
 
 
 class Search:
-    """Each successful `place` keeps its devices, so calling it again places another replica.
-
-    With `leaky`, it has the scheduler's fault: a device that a taint or a constraint turns away keeps its counters.
-    """
+    """Each successful `place` keeps its devices, so calling it again places another replica."""
 
     def __init__(
         self,
         stock: Stock,
-        claims: Sequence[Claim],
         candidates: Mapping[Request, Sequence[Device]],
         budget: Budget,
         *,
-        leaky: bool = False,
         idle: bool = False,  # as if no claim held anything
     ) -> None:
-        self._stock, self._candidates, self._budget, self._leaky, self._idle = stock, candidates, budget, leaky, idle
-        self._slots = [(claim, alternatives) for claim in claims for alternatives in claim.requests]
+        self._stock, self._candidates, self._budget, self._idle = stock, candidates, budget, idle
+        self._slots: list[tuple[Claim, tuple[Request, ...]]] = []
         self._spent: dict[CounterKey, Amount] = defaultdict(int)
         self._on_device: dict[Device, list[Pick]] = defaultdict(list)
         self._picks: list[Pick] = []
         self._dead_ends: set[object] = set()
 
-    def place(self) -> list[Pick] | None:
+    def place(self, claims: Sequence[Claim]) -> list[Pick] | None:
+        self._slots = [(claim, alternatives) for claim in claims for alternatives in claim.requests]
         self._picks, self._dead_ends = [], set()
-        return self._picks if self._enough_devices() and self._serve(0) else None
+        if not (self._enough_devices() and self._serve(0)):
+            return None
+        for pick in self._picks:
+            if pick.request.admin:  # it holds nothing once its claim is stored
+                self._release(pick)
+        return self._picks
 
     def _enough_devices(self) -> bool:
         """Counting settles the commonest refusal, which a search would prove only by trying every order."""
@@ -79,17 +84,22 @@ class Search:
         if position == len(self._slots):
             return True
         state = (position, frozenset(map(self._effect, self._picks)))
-        if state in self._dead_ends and not self._leaky:
+        if state in self._dead_ends:
             return False
         claim, alternatives = self._slots[position]
         room = DEVICES_PER_CLAIM - sum(pick.claim is claim for pick in self._picks)
-        for request in alternatives:
-            devices = self._candidates[request]
-            count = request.count or len(devices)
-            if 0 < count <= room and self._choose(position, request, devices, count):
+        for task in map(self._task, alternatives):
+            if 0 < task.wanted <= room and self._choose(position, task):
                 return True
-        self._dead_ends.add(state)
+        self._rule_out(state)
         return False
+
+    def _rule_out(self, state: object) -> None:
+        self._dead_ends.add(state)
+
+    def _task(self, request: Request) -> Task:
+        devices = self._candidates[request]
+        return Task(request, devices, request.count or len(devices))
 
     @staticmethod
     def _effect(pick: Pick) -> object:
@@ -97,42 +107,29 @@ class Search:
         bound = tuple(constraint.binds(pick.request) for constraint in pick.claim.constraints)
         return pick.device, pick.claim, bound, pick.request if pick.device.shared or pick.request.admin else None
 
-    def _choose(self, position: int, request: Request, devices: Sequence[Device], count: int) -> bool:
-        if count == 0:
+    def _choose(self, position: int, task: Task) -> bool:
+        if task.wanted == 0:
             return self._serve(position + 1)
-        self._budget.spend(len(devices))
-        picks = [Pick(self._slots[position][0], request, device) for device in devices]
-        for pick, rest in self._as_scheduler(request, picks) if self._leaky else self._combinations(picks, count):
+        self._budget.spend(len(task.devices))
+        for pick, rest in self._options(position, task):
             self._charge(pick.device, 1)
             self._picks.append(pick)
             self._on_device[pick.device].append(pick)
-            if self._choose(position, request, rest, count - 1):
+            if self._choose(position, rest):
                 return True
-            self._on_device[pick.device].pop()
-            self._picks.pop()
-            self._charge(pick.device, -1)
+            self._release(self._picks.pop())
         return False
 
-    def _combinations(self, picks: list[Pick], count: int) -> Iterator[tuple[Pick, list[Device]]]:
-        """Each pick worth trying, with the devices that may follow it."""
+    def _options(self, position: int, task: Task) -> Iterator[tuple[Pick, Task]]:
+        """Each pick worth trying, with what remains after it."""
+        picks = [Pick(self._slots[position][0], task.request, device) for device in task.devices]
         picks = [pick for pick in picks if self._is_free(pick) and not self._broken_constraint(pick)]
-        for index in range(len(picks) - count + 1):
-            yield picks[index], [pick.device for pick in picks[index + 1 :]]
+        for index in range(len(picks) - task.wanted + 1):
+            yield picks[index], Task(task.request, [pick.device for pick in picks[index + 1 :]], task.wanted - 1)
 
-    def _as_scheduler(self, request: Request, picks: list[Pick]) -> Iterator[tuple[Pick, list[Device]]]:
-        devices, takes_all = [pick.device for pick in picks], request.count is None
-        for pick in picks[:1] if takes_all else picks:
-            device = pick.device
-            if (device.users and not (request.admin or device.shared)) or not self._is_free(pick):
-                continue
-            if untolerated(device.taints, request.tolerations):
-                self._charge(device, 1)
-            elif constraint := self._broken_constraint(pick):
-                if takes_all:
-                    raise Aborted(f"Request {request.name} takes all devices, and {device.label} breaks {constraint}.")
-                self._charge(device, 1)
-            else:
-                yield pick, devices[1:] if takes_all else devices
+    def _release(self, pick: Pick) -> None:
+        self._on_device[pick.device].remove(pick)
+        self._charge(pick.device, -1)
 
     def _pays_counters(self, device: Device) -> bool:
         """A shared device pays once, with its first user."""
@@ -162,14 +159,14 @@ class Search:
         for constraint in pick.claim.constraints:
             if not constraint.binds(pick.request):
                 continue
-            value = pick.device.value(constraint.attribute)
+            value = pick.device.typed(constraint.attribute)
             others = [
-                other.device.value(constraint.attribute)
+                other.device.typed(constraint.attribute)
                 for other in self._picks
                 if other.claim is pick.claim and constraint.binds(other.request)
             ]
             if constraint.distinct and self._stock.snapshot.ignores_distinct:
                 others = []
-            if value is None or (others and (value in others) == constraint.distinct):
+            if not value or (others and (value in others) == constraint.distinct):
                 return constraint
         return None

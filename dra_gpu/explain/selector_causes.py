@@ -32,9 +32,9 @@ def _spelt(read: Read) -> str:
 def existing_values(reads: Iterable[Read], devices: Sequence[Device]) -> str:
     lists = []
     for read in reads:
-        found = {device.value(f"{read.domain}/{read.name}", read.section) for device in devices} - {None}
-        if found:
-            lists.append(f"{read.name} is {some(sorted(found, key=str), VALUES_SHOWN)}")
+        values = (device.value(f"{read.domain}/{read.name}", read.section) for device in devices)
+        if found := {str(value) for value in values if value is not None}:
+            lists.append(f"{read.name} is {some(sorted(found), VALUES_SHOWN)}")
     return "; ".join(lists)
 
 

@@ -53,6 +53,10 @@ class Snapshot:
     def all(self, kind: str) -> list[Json]:
         return self.objects.get(kind, [])
 
+    def since(self, *version: int) -> bool:
+        """An unknown version counts as an old one."""
+        return self.version is not None and self.version >= version
+
     @property
     def ignores_distinct(self) -> bool:
         """The scheduler of 1.34 asks only that each device has the attribute of a distinctAttribute constraint."""

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,11 +11,10 @@ from dra_gpu import DRIVER_NAME
 from dra_gpu.core.errors import InputError
 from dra_gpu.core.hiding import HELD
 from dra_gpu.core.offer import HIDDEN_TYPE, PLACEHOLDER_TYPE
-from dra_gpu.explain.nodes import selects
+from dra_gpu.explain.pools import Pool, Pools, entries, reach
 from dra_gpu.explain.snapshot import Amount, Json, Snapshot, amount, name_of
 from dra_gpu.selectors import Read, Selector, entry
 
-Pool = tuple[str, str]  # driver and name
 CounterKey = tuple[Pool, str, str]  # the pool, the set and the counter
 
 HELD_TAINT = f"{DRIVER_NAME}/{HELD}"
@@ -79,10 +78,13 @@ class Device:
             for name, counter in use["counters"].items()
         }
 
-    def value(self, name: str, section: str = "attributes") -> Any:
-        """Of an attribute or a capacity. A name without a domain belongs to the driver."""
+    def typed(self, name: str, section: str = "attributes") -> Json:
+        """An attribute or a capacity as the slice has it. A name without a domain belongs to the driver."""
         domain, _, name = name.rpartition("/")
-        found = entry(self.pool[0], self.entry, Read(section, domain or self.pool[0], name)) or {}
+        return entry(self.pool[0], self.entry, Read(section, domain or self.pool[0], name)) or {}
+
+    def value(self, name: str, section: str = "attributes") -> Any:
+        found = self.typed(name, section)
         return found.get("value", next(iter(found.values()), None))
 
 
@@ -100,8 +102,9 @@ class Stock:
         self.snapshot = snapshot
         self.devices: list[Device] = []
         self.counters: dict[CounterKey, Amount] = {}  # as published
-        self.incomplete: set[Pool] = set()
-        for pool, slices in self._pools():
+        self.placeholders: list[Device] = []  # one for each slice that has any
+        self.pools = Pools(snapshot)
+        for pool, slices in self.pools.slices.items():
             for found in slices:
                 self._add_slice(pool, found)
         self._add_holders()
@@ -134,42 +137,23 @@ class Stock:
             return Holder("legacy", known[0]["metadata"].get("namespace", ""), tuple(map(name_of, known)))
         return Holder("legacy", "", tuple(f"pod {uid}" for uid in pods))
 
-    def _pools(self) -> Iterator[tuple[Pool, list[Json]]]:
-        """Only a pool's newest generation counts."""
-        pools = defaultdict(list)
-        for found in sorted(self.snapshot.all("ResourceSlice"), key=name_of):
-            pools[found["spec"]["driver"], found["spec"]["pool"]["name"]].append(found)
-        for pool, slices in sorted(pools.items()):
-            newest = max(found["spec"]["pool"].get("generation", 0) for found in slices)
-            slices = [found for found in slices if found["spec"]["pool"].get("generation", 0) == newest]
-            if len(slices) != slices[0]["spec"]["pool"].get("resourceSliceCount", len(slices)):
-                self.incomplete.add(pool)
-            yield pool, slices
-
     def _add_slice(self, pool: Pool, found: Json) -> None:
         spec = found["spec"]
         for counters in spec.get("sharedCounters", ()):
             for name, counter in counters["counters"].items():
                 self.counters[pool, counters["name"], name] = amount(counter["value"])
-        nodes = self._reach(spec)
-        for published in spec.get("devices") or ():
-            fields = {"name": published["name"], **published["basic"]} if "basic" in published else published
-            reach = self._reach(fields) if spec.get("perDeviceNodeSelection") else nodes
-            device = Device(pool, name_of(found), fields, reach, list(fields.get("taints", ())))
+        nodes = reach(self.snapshot, spec)
+        placeholders: list[Device] = []
+        for fields in entries(spec):
+            its_nodes = reach(self.snapshot, fields) if spec.get("perDeviceNodeSelection") else nodes
+            device = Device(pool, name_of(found), fields, its_nodes, list(fields.get("taints", ())))
             kind = device.value("type") if pool[0] == DRIVER_NAME else None
             if kind == HIDDEN_TYPE:
                 kind = next((word for word in ("share", "mig") if f"-{word}-" in device.name), "gpu")
                 device.entry = fields | {"attributes": fields["attributes"] | {"type": {"string": kind}}}
                 device.withdrawn = True
-            if kind != PLACEHOLDER_TYPE:
-                self.devices.append(device)
-
-    def _reach(self, fields: Json) -> list[str]:
-        if fields.get("nodeName"):
-            return [fields["nodeName"]]
-        if not self.snapshot.nodes:
-            return ["any node"]
-        return [name for name, node in self.snapshot.nodes.items() if selects(fields.get("nodeSelector"), node)]
+            (placeholders if kind == PLACEHOLDER_TYPE else self.devices).append(device)
+        self.placeholders += placeholders[:1]
 
     def _add_holders(self) -> None:
         by_name = {(*device.pool, device.name): device for device in self.devices}
@@ -186,11 +170,12 @@ class Stock:
 
     def _add_taint_rules(self) -> None:
         for rule in self.snapshot.all("DeviceTaintRule"):
-            if (wanted := rule["spec"].get("deviceSelector")) is None:
+            # The API's description says that a rule without a selector matches nothing. The scheduler matches all.
+            wanted = rule["spec"].get("deviceSelector", {})
+            device_class = self.snapshot.classes.get(wanted["deviceClassName"]) if "deviceClassName" in wanted else {}
+            if device_class is None:
                 continue
-            tests = wanted.get("selectors", []) + self.snapshot.classes.get(wanted.get("deviceClassName"), {}).get(
-                "selectors", []
-            )
+            tests = wanted.get("selectors", []) + device_class.get("selectors", [])
             selectors = [stored_selector(test["cel"]["expression"]) for test in tests]
             for device in self.devices:
                 names = zip(("driver", "pool", "device"), (*device.pool, device.name), strict=True)

@@ -80,7 +80,7 @@ def _problems(stock: Stock, name: str) -> list[str]:
         stock.snapshot.reports.get(name, {}).get("problem"),
         not all(ready) and "the node is not ready",
         node.get("spec", {}).get("unschedulable") and "the node is cordoned",
-        (DRIVER_NAME, name) in stock.incomplete and "only some of its slices are published",
+        (DRIVER_NAME, name) in stock.pools.incomplete and "only some of its slices are published",
     ]
     return [problem for problem in problems if problem]
 

@@ -123,6 +123,36 @@ def test_names_each_reason_for_a_pending_pod(cluster, namespace):
     assert_causes({name: found[name] for name in expected}, expected)
 
 
+@WITH_GATES
+def test_one_node_can_spoil_the_attempt_for_all(cluster, namespace):
+    """Each pod may also go to a node that has room."""
+    apply_device_classes(cluster.api)
+    add_gpu_node(cluster, "roomy", "h100:1")
+    add_gpu_node(cluster, "crowded", "l4:33")
+    specs = slice_specs(gpus.node("h100:1"), FEATURES, "twice")
+    add_node(cluster.api, "twice", specs * 2)
+    add_gpu_node(cluster, "updating", "h100:1")
+    (spec,) = slice_specs(gpus.node("h100:1"), FEATURES, "updating")
+    spec |= {"driver": "net.example.com", "pool": spec["pool"] | {"resourceSliceCount": 2}}
+    cluster.api.create(paper_nodes.slice_objects([spec])[0] | {"metadata": {"name": "other-driver"}})
+    everything = request(allocationMode="All")
+    cases = {
+        "crowded": (everything, "exceeds the claim limit", ("count", "33 devices")),
+        "twice": (request(), "duplicate device name", ("pool-incomplete", "gpu-0 twice")),
+        "updating": (everything, "being updated", ("pool-incomplete", "net.example.com")),
+    }
+    with removing_pods(namespace):
+        for name, (wanted, _, _) in cases.items():
+            term = {"matchExpressions": [{"key": paper_nodes.LABEL, "operator": "In", "values": ["roomy", name]}]}
+            affinity = {
+                "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+            }
+            namespace.create(claim(name, wanted), pod(name, claims=[name], affinity=affinity, **on()))
+        refusals, found = verdicts(namespace, cases), causes(cluster, "-n", namespace.name)
+    assert [name for name, (_, said, _) in cases.items() if said not in str(refusals[name])] == [], refusals
+    assert_causes(found, {name: cause for name, (_, _, cause) in cases.items()})
+
+
 def test_follows_the_real_driver_from_before_it_starts(cluster, node, namespace, start_driver):
     apply_device_classes(cluster.api)
     namespace.wait_pending(namespace.create(claim_pod("early")))

@@ -5,6 +5,8 @@ import json
 from dra_gpu.core.node_status import ANNOTATION
 from dra_gpu.core.offer import slice_specs
 from dra_gpu.core.view import Features
+from dra_gpu.explain.diagnose import explain
+from dra_gpu.explain.snapshot import Snapshot
 from tests.cluster.manifests import claim
 from tests.cluster.paper_nodes import node_object, slice_objects
 from tests.unit import gpus
@@ -36,3 +38,15 @@ def held(name, *devices, node="a", namespace="team", **result):
 def bound(pod, phase="Running", node="a", **status):
     metadata = pod["metadata"] | {"namespace": "team", "uid": f"uid-{pod['metadata']['name']}"}
     return pod | {"metadata": metadata, "spec": pod["spec"] | {"nodeName": node}, "status": {"phase": phase, **status}}
+
+
+def judge(subjects, *cluster, version=None):
+    snapshot = Snapshot.of(each for part in cluster for each in (part if isinstance(part, list) else [part]))
+    snapshot.version = version
+    (found,) = explain(subjects if isinstance(subjects, list) else [subjects], snapshot, "team")
+    return found
+
+
+def says(found, kind, *pieces):
+    text = f"{found.cause.summary} {found.cause.remedy}"
+    assert (found.cause.kind, [piece for piece in pieces if piece not in text]) == (kind, []), text

@@ -9,9 +9,7 @@ from dra_gpu.core.devices import catalog
 from dra_gpu.core.gpu import Fault
 from dra_gpu.core.view import Features, GpuPolicy
 from dra_gpu.explain import search
-from dra_gpu.explain.diagnose import explain
 from dra_gpu.explain.nodes import selects, untolerated
-from dra_gpu.explain.snapshot import Snapshot
 from dra_gpu.explain.workloads import limits_of
 from tests.cluster.manifests import (
     MIG,
@@ -28,7 +26,7 @@ from tests.cluster.manifests import (
 )
 from tests.selector_cases import expand
 from tests.unit import gpus
-from tests.unit.snapshots import COUNTERS, NEWEST, bound, gpu_node, held
+from tests.unit.snapshots import COUNTERS, NEWEST, bound, gpu_node, held, judge, says
 
 XID = Fault("GPU-0", "xid", "XID 79: it fell off the bus. Reset it.", xid=79)
 FAULTY = {0: {"faults": [{"kind": XID.kind, "message": XID.message}]}}
@@ -36,18 +34,6 @@ SAME_GPU = [{"matchAttribute": "gpu.nvidia.com/parentUUID"}]
 EVERY_WAY_TO_HIDE = pytest.mark.parametrize(
     "features", [Features(), COUNTERS, NEWEST], ids=["gone", "retyped", "taint"]
 )
-
-
-def judge(subjects, *cluster, version=None):
-    snapshot = Snapshot.of(each for part in cluster for each in (part if isinstance(part, list) else [part]))
-    snapshot.version = version
-    (found,) = explain(subjects if isinstance(subjects, list) else [subjects], snapshot, "team")
-    return found
-
-
-def says(found, kind, *pieces):
-    text = f"{found.cause.summary} {found.cause.remedy}"
-    assert (found.cause.kind, [piece for piece in pieces if piece not in text]) == (kind, []), text
 
 
 def where(expression, **fields):
@@ -172,31 +158,6 @@ def test_a_search_that_is_too_large_ends_with_a_doubt(monkeypatch):
     says(found, "unknown", "too many combinations")
 
 
-def test_old_generations_and_incomplete_pools():
-    node, current = gpu_node("h100:1")
-    old = gpu_node("h100:4")[1]
-    old["spec"]["pool"]["generation"] = 0
-    says(judge(claim("c", request(count=2)), node, current, old), "count", "The most is 1")
-    current["spec"]["pool"]["resourceSliceCount"] = 2
-    says(judge(claim("c"), node, current, version=(1, 34, 0)), "fits")
-    says(judge(claim("c"), node, current, version=(1, 35, 0)), "pool-incomplete")
-
-
-def test_distinct_attributes_count_where_the_scheduler_enforces_them():
-    apart = claim("c", request(count=2), constraints=[{"distinctAttribute": "resource.kubernetes.io/pcieRoot"}])
-    says(judge(apart, gpu_node("h100:3"), version=(1, 35, 0)), "fits", "gpu-0, gpu-2")
-    says(judge(apart, gpu_node(), version=(1, 35, 0)), "constraint", "2 with pci0000:00")
-    found = judge(apart, gpu_node(), version=(1, 34, 3))
-    assert found.fits and "does not enforce" in found.notes[0]
-
-
-def test_all_against_a_constraint_ends_the_attempt_although_an_alternative_fits():
-    wanted = first_available(alternative("all", allocationMode="All"), alternative("one"))
-    found = judge(claim("c", wanted, constraints=[{"matchAttribute": "gpu.nvidia.com/uuid"}]), gpu_node())
-    assert found.fits is False
-    says(found, "constraint", "a/gpu-1 breaks")
-
-
 def test_an_alternative_without_any_device_is_passed_over():
     wanted = first_available(alternative("share", SHARE), alternative("part", MIG))
     says(judge(claim("c", wanted, constraints=SAME_GPU), gpu_node(gpus.node("h100:1", gpus.DYNAMIC))), "fits")
@@ -213,6 +174,27 @@ def test_replicas_are_counted():
     says(judge([template, job(its_pod, 3)], cluster), "fits")
     says(judge([template, job(its_pod, 4)], cluster), "replicas", "3 of its 4")
     says(judge(job(legacy_pod("p", 2), 3), gpu_node(**{"nvidia.com/gpu": "5"})), "replicas", "2 of its 3")
+
+
+def test_replicas_that_share_a_claim_stay_on_its_node():
+    subjects = [claim("common"), claim_pod("own")[0]]
+    its_pod, cluster = pod("p", claims=["common"], templates=["own"]), gpu_node("h100:3") + gpu_node("h100:3", name="b")
+    says(judge([*subjects, job(its_pod, 2)], cluster), "fits")
+    says(judge([*subjects, job(its_pod, 3)], cluster), "replicas", "2 of its 3")
+    says(judge([claim("common"), job(pod("p", claims=["common"]), 9)], cluster), "fits")
+
+
+def test_replicas_with_admin_access_leave_the_counters_to_each_other():
+    template, its_pod = claim_pod("p", request(adminAccess=True))
+    says(judge([template, job(its_pod, 3)], gpu_node(gpus.node("h100:1", gpus.DYNAMIC))), "fits")
+
+
+def test_an_attribute_that_is_a_list_is_shown_among_the_values():
+    node, its_slice = gpu_node()
+    first, second = its_slice["spec"]["devices"]
+    first["attributes"]["zones"], second["attributes"]["zones"] = {"string": "south"}, {"strings": ["north"]}
+    wanted = where(f"@.uuid == '{first['attributes']['uuid']['string']}' && @.zones == 'west'")
+    says(judge(wanted, node, its_slice), "selector", "north", "south")
 
 
 def test_classic_limits():
