@@ -17,7 +17,7 @@ from pathlib import Path
 from dra_gpu.core.codec import decode, encode
 from dra_gpu.core.edits import ContainerEdits, Mount
 from dra_gpu.core.errors import InputError, TemporaryError
-from dra_gpu.node.files import replace_file
+from dra_gpu.node.files import disk_error, replace_file
 from dra_gpu.node.injection.root import read_text
 
 CLIENT_PIPE = "/tmp/nvidia-mps"
@@ -122,7 +122,7 @@ class MpsControl:
         try:
             self._folder.wish(name).unlink(missing_ok=True)
         except OSError as error:
-            raise TemporaryError(f"cannot remove {error.filename}: {error.strerror}. Repair that disk.") from error
+            raise disk_error("remove", self._folder.wish(name), error) from error
         deadline = time.monotonic() + timeout
         while home.exists():
             if not self.available():
@@ -159,7 +159,7 @@ class MpsControl:
                 path.parent.mkdir(exist_ok=True)
                 replace_file(path, wish, durable=False)  # the ledger is the durable record
             except OSError as error:
-                raise TemporaryError(f"cannot write {path}: {error.strerror}. Free or repair that disk.") from error
+                raise disk_error("write", path, error) from error
 
 
 def client_limits(thread_percentage: int | None, memory_limit_mib: int | None) -> ContainerEdits:
@@ -192,7 +192,7 @@ def _names(folder: Path, suffix: str) -> frozenset[str]:
     except FileNotFoundError:
         return frozenset()
     except OSError as error:
-        raise TemporaryError(f"cannot list {folder}: {error.strerror}. Repair that folder.") from error
+        raise disk_error("list", folder, error) from error
     return frozenset(filter(NAME.fullmatch, (name.removesuffix(suffix) for name in entries if name.endswith(suffix))))
 
 
@@ -203,7 +203,7 @@ def _read_if_locked(path: Path) -> str | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        raise TemporaryError(f"cannot open {path}: {error.strerror}. Repair that folder.") from error
+        raise disk_error("open", path, error) from error
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -136,17 +136,14 @@ def clock(session: Session, gpu: Target, kind: int, out: int) -> None:
     put(out, (BUSY_CLOCKS if gpu.state.readings.utilization else IDLE_CLOCKS)[kind])
 
 
-def _ecc_errors(gpu: Target, position: int) -> int | None:
-    counts = gpu.state.memory
-    volatile = (counts.corrected_errors, counts.uncorrected_errors)
-    lifetime = (counts.lifetime_corrected_errors, counts.lifetime_uncorrected_errors)
-    return (*volatile, *lifetime)[position] if gpu.model.ecc else None
-
-
 @call("nvmlDeviceGetTotalEccErrors", GPU, UINT, UINT, POINTER)
 def ecc_errors(session: Session, gpu: Target, uncorrected: int, lifetime: int, out: int) -> None:
     require(uncorrected < 2 and lifetime < 2, Code.INVALID_ARGUMENT)
-    put(out, found(_ecc_errors(gpu, 2 * lifetime + uncorrected), Code.NOT_SUPPORTED), ctypes.c_ulonglong)
+    require(gpu.model.ecc, Code.NOT_SUPPORTED)
+    counts = gpu.state.memory
+    volatile = (counts.corrected_errors, counts.uncorrected_errors)
+    aggregate = (counts.lifetime_corrected_errors, counts.lifetime_uncorrected_errors)
+    put(out, (aggregate if lifetime else volatile)[uncorrected], ctypes.c_ulonglong)
 
 
 def _remapping(gpu: Target, position: int) -> int | None:
@@ -171,14 +168,9 @@ def _retirement_pending(gpu: Target) -> int | None:
 number("nvmlDeviceGetRetiredPagesPendingStatus", GPU, _retirement_pending)
 
 FIELDS: dict[int, Callable[[Target], int | None]] = {
-    **{pynvml.NVML_FI_DEV_ECC_SBE_VOL_TOTAL + n: functools.partial(_ecc_errors, position=n) for n in range(4)},
     **{pynvml.NVML_FI_DEV_REMAPPED_COR + n: functools.partial(_remapping, position=n) for n in range(4)},
     pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION: lambda gpu: gpu.state.recovery_action,
     pynvml.NVML_FI_DEV_MEMORY_TEMP: lambda gpu: gpu.state.readings.temperature if gpu.model.sxm else None,
-    pynvml.NVML_FI_DEV_TOTAL_ENERGY_CONSUMPTION: lambda gpu: gpu.state.readings.energy_at(time.time()),
-    pynvml.NVML_FI_DEV_POWER_INSTANT: lambda gpu: gpu.state.readings.power_milliwatts,
-    pynvml.NVML_FI_DEV_NVLINK_LINK_COUNT: lambda gpu: gpu.model.nvlinks,
-    pynvml.NVML_FI_DEV_NVSWITCH_CONNECTED_LINK_COUNT: lambda gpu: gpu.model.nvlinks * gpu.board.on_switch,
 }
 
 
