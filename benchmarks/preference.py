@@ -1,6 +1,6 @@
 """Time and quality of the shim's preferred allocation, against a search of every set.
 
-Run: python benchmarks/preference.py
+Run: python -m benchmarks.preference
 """
 
 import functools

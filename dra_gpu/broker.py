@@ -86,12 +86,12 @@ class Broker:
             if self._ledger.get(found.id):
                 return ()
             # A lost record's copy knows what we changed, which no other source does, whichever is asked first.
-            if (copy := self._specs.copy_of(found)) and copy.gpu_uuids == found.gpu_uuids:
+            if (copy := self._specs.copy_of(found.id)) and copy.gpu_uuids == found.gpu_uuids:
                 found = copy
             holders = _in_the_way(found, self._ledger.read())
             if holders and (found.api, found.injection, found.state) == ("legacy", "cdi", "active"):
                 # Kubelet's checkpoint does not say whether an answer of ours has had its turn. Only its spec does.
-                found = found if self._specs.path(found).exists() else replace(found, state="reserved")
+                found = found if self._specs.signature(found) else replace(found, state="reserved")
             self._add(found)
             if self._ledger.is_complete():  # a rebuild is announced once, at its end
                 self._on_change()
@@ -167,13 +167,13 @@ class Broker:
     def _fit(self, holding: Holding) -> Holding:
         others = self._others(holding)
         if holding.state == "reserved":
-            self._require_its_turn(holding)  # before planning, which would trip over the last holder's changes
+            _require_its_turn(holding, others)  # before planning, which would trip over the last holder's changes
         try:
             changes, boot_id = self._fitter.plan(holding, others), self._fitter.boot_id()
 
             def record_intent(latest: Holding) -> Holding:
                 if latest.state == "reserved":
-                    self._require_its_turn(latest)
+                    _require_its_turn(latest, self._all())
                 return replace(latest, state="active", changes=changes, boot_id=boot_id if changes else "")
 
             active = self._update(holding, record_intent)
@@ -202,10 +202,6 @@ class Broker:
                 self._fitter.undo(current, self._others(current))
                 self._specs.remove_copy(current)  # a rebuild must not find it active once another has had its turn
                 self._update(current, lambda latest: replace(latest, state="reserved", changes=(), boot_id=""))
-
-    def _require_its_turn(self, holding: Holding) -> None:
-        if holders := _in_the_way(holding, self._all()):
-            raise Conflict(holders)
 
     def _all(self) -> tuple[Holding, ...]:
         """Nothing is decided on a ledger that may lack a holder."""
@@ -253,6 +249,11 @@ class Broker:
 
 def _work_locks(holding: Holding) -> list[str]:
     return [f"work-{uuid}" for uuid in holding.gpu_uuids]
+
+
+def _require_its_turn(holding: Holding, holdings: Iterable[Holding]) -> None:
+    if holders := _in_the_way(holding, holdings):
+        raise Conflict(holders)
 
 
 def _in_the_way(holding: Holding, holdings: Iterable[Holding]) -> tuple[Holding, ...]:

@@ -63,7 +63,7 @@ def assemble(settings: Settings, machine: Machine, hardware: Hardware, changes: 
     specs = Specs(settings.cdi_root)
     ledger = Ledger(
         settings.state_folder / "ledger",
-        vouched_ids=lambda: [holding.id for holding in specs.recorded()],
+        vouched_ids=lambda besides: [holding.id for holding in specs.recorded(besides)],
         on_damage=partial(report, events, "LedgerDamaged"),
     )
     nvidia = NvidiaCheckpoint(settings.state_folder, settings.node_name, machine)

@@ -10,6 +10,7 @@ from dra_gpu import DRIVER_NAME
 from dra_gpu.agent.settings import Settings
 from dra_gpu.kubelet.device_plugin import SOCKET_PREFIX
 from dra_gpu.kubelet.rpc import is_listening, remove_if_dead
+from dra_gpu.node.files import names_in
 from dra_gpu.node.locks import Locks
 
 REGISTRATION_SUFFIX = "-reg.sock"
@@ -61,7 +62,7 @@ class Instance:
     def look_for_device_plugin(self) -> bool:
         """True: one has just gone for good."""
         before = self._other_plugin
-        if socket := next(filter(is_listening, sorted(self._settings.device_plugin_folder.glob("nvidia*.sock"))), None):
+        if socket := next(filter(is_listening, _sockets(self._settings.device_plugin_folder, "nvidia")), None):
             self._other_plugin, self._other_plugin_seen_at = socket, time.monotonic()
         elif time.monotonic() - self._other_plugin_seen_at > PLUGIN_ABSENCE_SECONDS:
             self._other_plugin = None
@@ -80,7 +81,7 @@ class Instance:
                     self._locks.forget(_lock_name(tag))
 
     def remove_dead_shim_sockets(self) -> None:
-        for path in self._settings.device_plugin_folder.glob(f"{SOCKET_PREFIX}*.sock"):
+        for path in _sockets(self._settings.device_plugin_folder, SOCKET_PREFIX):
             remove_if_dead(path)
 
     def _is_foreign(self, path: Path, tag: str) -> bool:
@@ -90,12 +91,16 @@ class Instance:
     def _other_registrations(self) -> list[tuple[Path, str]]:
         found = [
             (path, path.name.removeprefix(DRIVER_NAME).removesuffix(REGISTRATION_SUFFIX))
-            for path in self._settings.registry_folder.glob(f"{DRIVER_NAME}-*.sock")
+            for path in _sockets(self._settings.registry_folder, f"{DRIVER_NAME}-")
         ]
         return [(path, tag) for path, tag in found if self._descriptor is None or tag != self.tag]
 
     def _service_socket(self, tag: str) -> Path:
         return self._settings.state_folder / f"dra{tag}.sock"
+
+
+def _sockets(folder: Path, prefix: str) -> list[Path]:
+    return [folder / name for name in sorted(names_in(folder, prefix, ".sock"))]
 
 
 def _lock_name(tag: str) -> str:

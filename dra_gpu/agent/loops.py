@@ -17,8 +17,8 @@ log = structlog.get_logger()
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
 # Every call that a step makes has a timeout far below this.
 STUCK_SECONDS = 300.0
-# Longer than a prepare takes, so that its answer is on its way before the loops compete for the interpreter.
-SOON_SECONDS = 0.025
+# Answers to kubelet go out before the loops compete for the interpreter: after a lull, or at the latest this long.
+LULL_SECONDS, SOON_SECONDS = 0.025, 0.1
 # A GPU's lock admits one job. The second thread is for those that wait on the API server instead.
 LANE_THREADS = 2
 
@@ -30,6 +30,7 @@ class Changes:
         self._condition = threading.Condition()
         self._due = threading.Lock()
         self._herald = ThreadPoolExecutor(1, thread_name_prefix="changes")
+        self._last_change = 0.0
         self.count = 0
 
     def announce(self) -> None:
@@ -38,11 +39,14 @@ class Changes:
             self._condition.notify_all()
 
     def announce_soon(self) -> None:
+        self._last_change = time.monotonic()
         if self._due.acquire(blocking=False):
             self._herald.submit(self._announce_when_due)
 
     def _announce_when_due(self) -> None:
-        time.sleep(SOON_SECONDS)
+        latest = time.monotonic() + SOON_SECONDS
+        while (left := min(latest, self._last_change + LULL_SECONDS) - time.monotonic()) > 0:
+            time.sleep(left)
         self._due.release()
         self.announce()
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -103,7 +103,7 @@ class Observer:
             departed = self._departures.recent(holdings, time.monotonic()) if config.legacy_mode == "shim" else ()
             inputs = (before, hardware, holdings, departed, config, features, runtime, closures, refused_modes)
             if self._last is None or self._last[0] != inputs:
-                copies = () if self._ledger.is_complete() else tuple(self._specs.recorded())  # of lost records
+                copies = () if self._ledger.is_complete() else self._lost_records(holdings)
                 inventory = as_administered(
                     hardware.inventory or NO_GPUS, before + holdings + copies, self._machine.boot_id()
                 )
@@ -124,15 +124,17 @@ class Observer:
         with self._mutex:
             policies(config, inventory, self._names.numbers(inventory.gpus))
 
+    def _lost_records(self, holdings: Iterable[Holding]) -> tuple[Holding, ...]:
+        return tuple(self._specs.recorded(besides={holding.id for holding in holdings}))
+
     def _policies_for(
         self, config: Config, inventory: Inventory, numbers: Mapping[str, int]
     ) -> tuple[Mapping[str, GpuPolicy], tuple[str, ...]]:
         if self._policies[0] != (inputs := (config, inventory, numbers)):
             try:
                 by_gpu, warnings = policies(config, inventory, numbers)
-            except (
-                InputError
-            ) as error:  # on a GPU that appeared since the rules were checked; it may be an excluded one
+            except InputError as error:
+                # On a GPU that appeared since the rules were checked, which may be one that they mean to exclude.
                 by_gpu = {gpu.uuid: self._policies[1].get(gpu.uuid, GpuPolicy(exclude=True)) for gpu in inventory.gpus}
                 warnings = (f"new GPUs are left out until the rules are corrected: {error}",)
             self._policies = (inputs, by_gpu, warnings)

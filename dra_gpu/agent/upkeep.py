@@ -15,7 +15,7 @@ from dra_gpu.core.changes import as_seen_by
 from dra_gpu.core.claims import Allocation, allocation_of, describe_holders
 from dra_gpu.core.errors import DraGpuError
 from dra_gpu.core.holdings import Holding
-from dra_gpu.node.files import Signature, signature
+from dra_gpu.node.files import Signature
 
 log = structlog.get_logger()
 
@@ -35,6 +35,7 @@ class Upkeep:
         self._in_place: dict[str, tuple[object, Signature | None]] = {}  # what each holder was last repaired for
         self._copied: dict[str, tuple[Holding, Signature | None]] = {}
         self._last: dict[str, Holding] = {}
+        self._calm: tuple[object, set[str]] = (None, set())  # under which circumstances, and who
         self._tidy_at = 0.0
         self.has_run = False
 
@@ -51,13 +52,24 @@ class Upkeep:
             self._copied.pop(gone, None)
         for gone in last.keys() - self._last.keys():
             self._make_sure_it_was_released(last[gone])
-        in_transit = [self._tend(holding, picture) for holding in holdings]
+        # One holder's coming or going is no reason to look at the others' files again within the same second.
+        around = (
+            int(time.monotonic()),
+            picture.hardware,
+            picture.runtime,
+            parts.fitter.common_edits,
+            parts.pods.by_uid,
+        )
+        calm = self._calm[1] if around == self._calm[0] and last != self._last else set()
+        due = (holding for holding in holdings if holding.id not in calm or last[holding.id] is not holding)
+        in_transit = {holding.id for holding in due if self._tend(holding, picture)}
+        self._calm = (around, {holding.id for holding in holdings if holding.state == "active"} - in_transit)
         self.has_run = True
         if time.monotonic() >= self._tidy_at:
             self._tidy_at = time.monotonic() + TIDY_SECONDS
             parts.ledger.tidy()
             parts.specs.tidy()
-        return 0.2 if any(in_transit) else None
+        return 0.2 if in_transit else None
 
     def _make_sure_it_was_released(self, holding: Holding) -> None:
         """A record that is removed together with its copy leaves no trace but a pod that still runs."""
@@ -74,7 +86,7 @@ class Upkeep:
         """True: something is about to happen to this holder."""
         submit, pods = partial(self.jobs.submit, lane=min(holding.gpu_uuids, default="")), self._parts.pods
         alive = any(map(self._is_alive, holding.pods))
-        if self._copied.get(holding.id) != (copy := (holding, signature(self._parts.specs.copy_path(holding)))):
+        if self._copied.get(holding.id) != (copy := (holding, self._parts.specs.copy_signature(holding))):
             submit("copy", holding.id, partial(self._restore_copy, *copy), REPAIR_PAUSE)
         if holding.state == "releasing":
             # A static pod comes back to life when kubelet makes its mirror pod again.
@@ -89,7 +101,7 @@ class Upkeep:
             submit("sweep", holding.id, partial(self._sweep, holding), pause)
         if holding.state == "active":
             needs = self._needs(holding, picture)
-            if self._in_place.get(holding.id) != (needs, signature(self._parts.specs.path(holding))):
+            if self._in_place.get(holding.id) != (needs, self._parts.specs.signature(holding)):
                 submit("repair", holding.id, partial(self._repair, holding, needs), REPAIR_PAUSE)
         elif holding.api == "legacy":
             submit("start", holding.id, partial(self._start_legacy, holding), LOCAL_PAUSE)
@@ -107,7 +119,7 @@ class Upkeep:
 
     def _repair(self, holding: Holding, needs: object) -> bool:
         """The file is noted as it was before, so that one altered right after the repair is not taken for ours."""
-        before = signature(self._parts.specs.path(holding))
+        before = self._parts.specs.signature(holding)
         self._parts.broker.repair(holding)
         has_no_spec = holding.injection == "plain" or (holding.api, holding.injection) == ("legacy", "foreign")
         if before or has_no_spec:  # otherwise a second deletion would look like the first, already mended

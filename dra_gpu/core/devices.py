@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 
 from dra_gpu.core.device_order import ordered_runs
-from dra_gpu.core.menu import Device, Menu, menu_for
+from dra_gpu.core.memo import remember_last
+from dra_gpu.core.menu import Device, Menu, by_name, menu_for
 from dra_gpu.core.nvlink import nvlink_domains
+from dra_gpu.core.slice_limits import crashes_on_all
 from dra_gpu.core.view import Features, NodeView
 
 __all__ = ["Device", "catalog", "menus", "scheduler_order", "warnings"]
@@ -14,10 +16,19 @@ REFUSED_MODE = {
     True: f"MIG mode could not be turned on, so no partitions are offered. {_REMEDY}",
     False: f"MIG mode could not be turned off, so only partitions are offered. {_REMEDY}",
 }
+CRASH_RISK = (
+    "a claim with `allocationMode: All` crashes this version's scheduler on devices with counters, which "
+    "`mig: dynamic` and `shares` bring. Upgrade to Kubernetes 1.35.6 or 1.36.2."
+)
 
 
 def menus(view: NodeView, features: Features) -> list[Menu]:
     """One for each GPU, in PCI order, except that linked GPUs stand together so that a `count` gets neighbours."""
+    return _menus(view.at_rest, features)
+
+
+@remember_last
+def _menus(view: NodeView, features: Features) -> list[Menu]:
     return [
         menu_for(gpu, view.numbers[gpu.uuid], view.policy(gpu.uuid), features)
         for domain in nvlink_domains(view.inventory.gpus)
@@ -27,15 +38,17 @@ def menus(view: NodeView, features: Features) -> list[Menu]:
 
 def catalog(view: NodeView, features: Features) -> Mapping[str, Device]:
     """Every device by name, hidden or not. A share by memory has amount 0: each allocation says its own."""
-    return {device.name: device for menu in menus(view, features) for device in menu.devices}
+    return by_name(menus(view, features))
 
 
 def warnings(view: NodeView, features: Features) -> tuple[str, ...]:
-    """What the policy asks for and cannot have: one line for each reason, naming all the GPUs that it applies to."""
+    """What the policy asks for in vain, or at a risk: a line for each reason, naming all its GPUs."""
     names: dict[str, list[str]] = {}
     for menu in menus(view, features):
         for refusal in menu.refusals:
             names.setdefault(refusal, []).append(menu.name)
+        if crashes_on_all(features.server_version) and any(device.consumes for device in menu.devices):
+            names.setdefault(CRASH_RISK, []).append(menu.name)
         if (enabled := view.refused_modes.get(menu.gpu.uuid)) is not None:
             names.setdefault(REFUSED_MODE[enabled], []).append(menu.name)
     return tuple(f"{', '.join(gpus)}: {refusal}" for refusal, gpus in names.items())

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dra_gpu.core.holdings import Grant, Holding
-from dra_gpu.core.menu import Device, Menu
+from dra_gpu.core.menu import Device, Menu, by_name
 from dra_gpu.core.portions import Portion
 from dra_gpu.core.view import NodeView
 
@@ -20,7 +20,7 @@ class Reason:
 
 def hidden_devices(view: NodeView, menus: Sequence[Menu]) -> dict[str, list[Reason]]:
     """By device name: one reason of each kind, failures first."""
-    published = {device.name: device for menu in menus for device in menu.devices}
+    published = by_name(menus)
     unseen = [
         grant.portion
         for holding in view.holdings

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from dra_gpu.core.portions import Partition, Portion
@@ -53,12 +54,12 @@ class Holding:
     # cdi: our spec. plain: mounts in the answer itself. foreign: another driver's spec or runtime.
     injection: Literal["cdi", "plain", "foreign"] = "cdi"
 
-    @property
+    @cached_property
     def portions(self) -> tuple[Portion, ...]:
         """What others cannot have. Admin access only looks on."""
         return tuple(grant.portion for grant in self.grants if not grant.admin)
 
-    @property
+    @cached_property
     def gpu_uuids(self) -> frozenset[str]:
         return frozenset(grant.portion.gpu_uuid for grant in self.grants)
 
@@ -68,7 +69,8 @@ def rivals(wanted: Holding, holdings: Iterable[Holding]) -> tuple[Holding, ...]:
     others = [
         other
         for other in holdings
-        if other.id != wanted.id and not (wanted.api == other.api == "legacy" and set(wanted.pods) & set(other.pods))
+        if other.id != wanted.id and not wanted.gpu_uuids.isdisjoint(other.gpu_uuids)
+        if not (wanted.api == other.api == "legacy" and set(wanted.pods) & set(other.pods))
     ]
     held = [portion for other in others for portion in other.portions]
     refused = [

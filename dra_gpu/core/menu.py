@@ -1,13 +1,13 @@
 """The devices that one GPU offers to claims, and the counters by which they exclude each other."""
 
-import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from dra_gpu.core import slice_limits
 from dra_gpu.core.counters import Room, room_on
 from dra_gpu.core.gpu import ComputeInstance, Gpu, Mig, MigProfile, Placement
+from dra_gpu.core.memo import remember_last
 from dra_gpu.core.portions import Partition, Portion, Share
 from dra_gpu.core.quantity import MIB
 from dra_gpu.core.view import Features, GpuPolicy
@@ -55,6 +55,11 @@ def menu_for(gpu: Gpu, number: int, policy: GpuPolicy, features: Features) -> Me
         kept = [replace(device, consumes={}) for device in menu.devices if device.portion.share]
         menu = replace(blank, devices=tuple(kept))
     return replace(menu, refusals=(*refusals, *_unusable(menu)))
+
+
+@remember_last
+def by_name(menus: Sequence[Menu]) -> Mapping[str, Device]:
+    return {device.name: device for menu in menus for device in menu.devices}
 
 
 def profile_name(profile: MigProfile, instance: ComputeInstance | None) -> str:
@@ -160,7 +165,6 @@ def _compose(blank: Menu, dynamic: bool, shares: list[Share]) -> Menu:
     return replace(blank, devices=devices, counters=counters, room=room)
 
 
-@functools.lru_cache(maxsize=256)  # asked for at every grant, and changed only by an administrator
 def _contents(
     gpu_name: str, uuid: str, mig: Mig | None, dynamic: bool, shares: tuple[Share, ...]
 ) -> tuple[tuple[Device, ...], Mapping[str, int], Room]:

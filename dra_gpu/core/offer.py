@@ -10,6 +10,7 @@ from dra_gpu.core.device_order import MigOrder
 from dra_gpu.core.devices import menus as menus_of
 from dra_gpu.core.hiding import Reason, hidden_devices
 from dra_gpu.core.layout import lay_out
+from dra_gpu.core.memo import remember_last
 from dra_gpu.core.menu import Device, Menu
 from dra_gpu.core.quantity import format_count, parse_quantity
 from dra_gpu.core.view import Features, NodeView
@@ -29,13 +30,25 @@ def slice_specs(
     Values are as the API server returns them, so equality means no change. Only the pool's generation and the taints'
     timeAdded are left to the caller.
     """
+    hidden = hidden_devices(view, menus_of(view, features))
+    return _specs(view.at_rest, features, hidden, node_name, mig_order, evict)
+
+
+@remember_last
+def _specs(
+    view: NodeView,
+    features: Features,
+    hidden: Mapping[str, list[Reason]],
+    node_name: str,
+    mig_order: MigOrder,
+    evict: bool,
+) -> list[Json]:
     menus = menus_of(view, features)
     if not menus:
         return []
     by_uuid = {menu.gpu.uuid: menu for menu in menus}
     domains = nvlink_domain_names(view)
     describers = {uuid: Describer(menu, view.inventory, domains[uuid]) for uuid, menu in by_uuid.items()}
-    hidden = hidden_devices(view, menus)
     pages = lay_out(menus, features, mig_order)
     published = sum(len(page.devices) for page in pages)
     specs = []

@@ -34,5 +34,10 @@ def counts_shared_devices(features: Features) -> bool:
     return features.server_version >= (1, 36, 2)
 
 
+def crashes_on_all(version: tuple[int, int, int] | None) -> bool:
+    """Whether `allocationMode: All` on a device with counters makes the scheduler panic."""
+    return version is not None and ((1, 35, 0) <= version < (1, 35, 6) or (1, 36, 0) <= version < (1, 36, 2))
+
+
 def _from_1_35(features: Features) -> bool:
     return features.counters == "pool" or features.server_version >= (1, 35, 0)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from dra_gpu.core.slice_limits import DEVICES_PER_CLAIM
+from dra_gpu.core.slice_limits import DEVICES_PER_CLAIM, crashes_on_all
 from dra_gpu.explain.findings import Cause, Verdict
 from dra_gpu.explain.funnel import Funnel, barring
 from dra_gpu.explain.search import Budget, Pick, Search, Task
@@ -12,7 +12,6 @@ from dra_gpu.explain.stock import Device, Stock
 from dra_gpu.explain.workloads import Claim, Constraint, Request
 
 MAX_ORDERS = 8  # of a node's slices, which the scheduler walks from a random start before 1.36
-CRASHING = (((1, 35, 0), (1, 35, 6)), ((1, 36, 0), (1, 36, 2)))  # from, and fixed in
 ENDS_ALL = "That ends the scheduler's whole attempt, on every node."
 LOST_COUNTERS = Cause(
     "scheduler-fault",
@@ -59,11 +58,6 @@ def forgets_distinct(snapshot: Snapshot, claims: Sequence[Claim]) -> bool:
     return False
 
 
-def _crashes(snapshot: Snapshot) -> bool:
-    """Whether `allocationMode: All` on a device with counters makes the scheduler panic."""
-    return any(snapshot.since(*first) and not snapshot.since(*fixed) for first, fixed in CRASHING)
-
-
 def _leaks(snapshot: Snapshot) -> bool:
     """Whether a device that a taint or a constraint turns away keeps its counters. 1.33 adds them up afresh."""
     return snapshot.version is None or snapshot.since(1, 34)
@@ -81,7 +75,7 @@ class Scheduler:
         constrained = any(f.claim and f.claim.constraints for f in self._funnels.values() if f.request.count is None)
         for node in sorted(nodes) if takes_all else ():
             self._check_sizes(node)
-            if constrained or _crashes(self._snapshot):
+            if constrained or crashes_on_all(self._snapshot.version):
                 self._replay(node)
 
     def _check_pools(self, nodes: Collection[str], takes_all: bool) -> None:
@@ -154,7 +148,7 @@ class Replay(Search):
         for index, device in enumerate(task.devices[:1] if takes_all else task.devices):
             if device.users and not (request.admin or device.shared):
                 continue
-            if takes_all and device.consumes and _crashes(snapshot):
+            if takes_all and device.consumes and crashes_on_all(snapshot.version):
                 raise Aborted(_crash(request, device))
             pick = Pick(claim, request, device)
             if not self._is_free(pick):

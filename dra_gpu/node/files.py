@@ -14,25 +14,46 @@ TEMPORARY_SUFFIX = ".tmp"
 NEEDED_BYTES, NEEDED_FILES = 256 * 1024, 32
 
 
-def replace_file(path: Path, content: bytes, *, durable: bool, mode: int = 0o644) -> None:
+def replace_file(path: Path | str, content: bytes, *, durable: bool, mode: int = 0o644) -> None:
     """The temporary file shares the folder, because the runtime's CDI watcher misses files moved in from outside."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_native_id()}{TEMPORARY_SUFFIX}")
+    folder, name = os.path.split(path)
+    temporary = os.path.join(folder, f".{name}.{os.getpid()}-{threading.get_native_id()}{TEMPORARY_SUFFIX}")
+    descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
     try:
-        with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
-            file.write(content)
+        try:
+            while content:
+                content = content[os.write(descriptor, content) :]
             if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        temporary.replace(path)
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+        os.replace(temporary, path)
     except OSError:
         with contextlib.suppress(OSError):
-            temporary.unlink()
+            os.unlink(temporary)
         raise
     if durable:
-        sync_folder(path.parent)
+        sync_folder(folder or os.curdir)
 
 
-def sync_folder(folder: Path) -> None:
+def read_file(path: Path | str) -> bytes:
+    """In half the system calls of `open`, each of which hands the interpreter to another thread."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(descriptor, 65536), b""))
+    finally:
+        os.close(descriptor)
+
+
+def names_in(folder: Path | str, prefix: str = "", suffix: str = "") -> list[str]:
+    """A folder that is not there is empty."""
+    try:
+        return [name for name in os.listdir(folder) if name.startswith(prefix) and name.endswith(suffix)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def sync_folder(folder: Path | str) -> None:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
@@ -46,7 +67,7 @@ Signature = tuple[int, int, int]
 def signature(path: Path | str) -> Signature | None:
     """Changes whenever the file does. None: there is no such file."""
     try:
-        status = os.stat(path)  # noqa: PTH116
+        status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     return status.st_ino, status.st_ctime_ns, status.st_size

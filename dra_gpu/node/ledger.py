@@ -4,12 +4,21 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from dra_gpu.core.holdings import Holding
 from dra_gpu.core.records import SUFFIX, checked_id, from_record, to_record
-from dra_gpu.node.files import Signature, disk_error, remove_leftovers, replace_file, signature, sync_folder
+from dra_gpu.node.files import (
+    Signature,
+    disk_error,
+    names_in,
+    read_file,
+    remove_leftovers,
+    replace_file,
+    signature,
+    sync_folder,
+)
 
 # Present only while the folder is known to list every holder. Nothing is granted or destroyed without it.
 COMPLETE = "complete"
@@ -24,11 +33,11 @@ class Ledger:
     def __init__(
         self,
         folder: Path,
-        vouched_ids: Callable[[], Iterable[str]] = tuple,
+        vouched_ids: Callable[[Collection[str]], Iterable[str]] = lambda besides: (),
         on_damage: Callable[[str], None] = lambda message: None,
     ) -> None:
-        """`vouched_ids` names the holders that something else, the copy of their record, shows to exist."""
-        self.folder = folder
+        """`vouched_ids` names the holders, besides those given, that the copy of their record shows to exist."""
+        self.folder, self._mark = folder, folder / COMPLETE
         self._vouched_ids, self._on_damage = vouched_ids, on_damage
         self._mutex = threading.Lock()
         self._files: dict[str, tuple[Signature, Holding]] | None = None
@@ -55,7 +64,7 @@ class Ledger:
                 listed = signature(self.folder)
                 # On some filesystems a listing can miss a file that is being replaced.
                 for holder_id in self._listed_ids() | known.keys():
-                    if (seen := signature(f"{self.folder}/{holder_id}{SUFFIX}")) is None:
+                    if (seen := signature(self._file(holder_id))) is None:
                         continue
                     if holder_id in known and known[holder_id][0] == seen:
                         files[holder_id] = known[holder_id]
@@ -73,21 +82,23 @@ class Ledger:
             return self._holdings
 
     def get(self, holder_id: str) -> Holding | None:
-        """Exact, but reads the others only if the folder or this record has changed."""
-        self.glance()
-        with contextlib.suppress(OSError):
-            seen, known = signature(f"{self.folder}/{holder_id}{SUFFIX}"), (self._files or {}).get(holder_id)
-            if seen == (known[0] if known else None):
-                return known[1] if known else None
+        """Exact. The others are read only if this record may have been lost or damaged."""
+        with contextlib.suppress(OSError, ValueError):
+            if seen := signature(self._file(holder_id)):
+                known = (self._files or {}).get(holder_id)
+                return known[1] if known and known[0] == seen else self._parse(holder_id)
+            if all(holding.id != holder_id for holding in self.glance()):
+                return None
         return next((holding for holding in self.read() if holding.id == holder_id), None)
 
     def put(self, holding: Holding) -> None:
-        self._write(self._path(holding.id), to_record(holding))
+        self._write(self._file(checked_id(holding.id)), to_record(holding))
 
     def drop(self, holder_id: str) -> None:
         """Needs no free space."""
         try:
-            self._path(holder_id).unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._file(checked_id(holder_id)))
             self._last_write = object()
             sync_folder(self.folder)
         except OSError as error:
@@ -95,14 +106,14 @@ class Ledger:
 
     def read_if_complete(self) -> tuple[Holding, ...] | None:
         """The mark must be the same on both sides: reading may find damage, or overlap a rebuild."""
-        before = signature(self.folder / COMPLETE)
+        before = signature(self._mark)
         holdings = self.read()
-        return holdings if before and signature(self.folder / COMPLETE) == before else None
+        return holdings if before and signature(self._mark) == before else None
 
     def is_complete(self) -> bool:
         """At a glance."""
         self.glance()
-        return signature(self.folder / COMPLETE) is not None
+        return signature(self._mark) is not None
 
     def mark_complete(self, damage_count: int) -> None:
         """`damage_count` is from before the rebuild; damage since then calls for another one."""
@@ -110,8 +121,8 @@ class Ledger:
         self.read()
         with self._mutex:
             self._look_for_lost_records(())
-            if damage_count == self.damage_count and not self._reported and not (self.folder / COMPLETE).exists():
-                self._write(self.folder / COMPLETE, b"")
+            if damage_count == self.damage_count and not self._reported and not self._mark.exists():
+                self._write(self._mark, b"")
 
     def tidy(self) -> None:
         remove_leftovers(self.folder)
@@ -127,17 +138,17 @@ class Ledger:
 
     def _unmark(self) -> None:
         try:
-            (self.folder / COMPLETE).unlink()
+            self._mark.unlink()
             sync_folder(self.folder)
         except FileNotFoundError:
             pass
         except OSError as error:
             raise disk_error("write the ledger in", self.folder, error) from error
 
-    def _path(self, holder_id: str) -> Path:
-        return self.folder / (checked_id(holder_id) + SUFFIX)
+    def _file(self, holder_id: str) -> str:
+        return f"{self.folder}/{holder_id}{SUFFIX}"
 
-    def _write(self, path: Path, content: bytes) -> None:
+    def _write(self, path: Path | str, content: bytes) -> None:
         try:
             if not self.folder.is_dir():
                 self.folder.mkdir(mode=0o750, parents=True, exist_ok=True)
@@ -149,40 +160,41 @@ class Ledger:
             self._last_write = object()
 
     def _listed_ids(self) -> set[str]:
-        try:
-            with os.scandir(self.folder) as entries:
-                return {entry.name.removesuffix(SUFFIX) for entry in entries if entry.name.endswith(SUFFIX)}
-        except FileNotFoundError:
-            return set()
+        return {name.removesuffix(SUFFIX) for name in names_in(self.folder, suffix=SUFFIX)}
+
+    def _parse(self, holder_id: str) -> Holding:
+        holding = from_record(read_file(self._file(holder_id)))
+        if holding.id != holder_id:
+            raise ValueError("it belongs to another holder")
+        return holding
 
     def _load(self, holder_id: str) -> Holding | None:
-        path = self.folder / (holder_id + SUFFIX)
         try:
-            holding = from_record(path.read_bytes())
-            if holding.id != holder_id:
-                raise ValueError("it belongs to another holder")
+            return self._parse(holder_id)
         except FileNotFoundError:
             return None
         except (ValueError, IsADirectoryError) as error:
+            path = Path(self._file(holder_id))
             aside = path.with_name(f"{holder_id}{DAMAGED}{time.time_ns()}")
             self._report_damage(f"The ledger's record {path.name} is damaged ({error}) and is kept as {aside}.")
             with contextlib.suppress(FileNotFoundError):  # the other instance has just done it
                 path.rename(aside)
             self._reported.add(holder_id)
             return None
-        return holding
 
-    def _look_for_lost_records(self, present: Iterable[str]) -> None:
+    def _look_for_lost_records(self, present: Collection[str]) -> None:
         """A copy comes after its record and goes before it, so a copy alone means that the record was lost."""
-        lost = set(self._vouched_ids()).difference(present)
-        # Look on both sides of the second question, in case of an ordinary grant or release meanwhile.
-        lost = {holder for holder in lost if not self._path(holder).exists()}
-        lost = {holder for holder in lost and lost & set(self._vouched_ids()) if not self._path(holder).exists()}
+        lost = self._without_record(self._vouched_ids(present))
+        if lost:  # look on both sides of a second question, in case of an ordinary grant or release meanwhile
+            lost = self._without_record(lost.intersection(self._vouched_ids(present)))
         if lost - self._reported:
             self._report_damage(f"The ledger in {self.folder} has lost the records of {len(lost)} holders.")
         elif lost:
             self._unmark()
         self._reported = lost
+
+    def _without_record(self, holder_ids: Iterable[str]) -> set[str]:
+        return {holder_id for holder_id in holder_ids if signature(self._file(holder_id)) is None}
 
     def _report_damage(self, message: str) -> None:
         self.distrust()

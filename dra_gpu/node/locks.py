@@ -62,7 +62,7 @@ class Locks:
         return descriptor
 
     def is_taken(self, name: str) -> bool:
-        if not self._path(name).exists():
+        if not os.path.exists(self._path(name)):
             return False
         if (descriptor := self.try_take(name)) is not None:
             os.close(descriptor)
@@ -70,7 +70,8 @@ class Locks:
 
     def forget(self, name: str) -> None:
         """Only for a name that nobody will take again: a waiter would be left locking a deleted file."""
-        self._path(name).unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._path(name))
 
     def _try_or_explain(self, name: str) -> int | None:
         try:
@@ -78,8 +79,8 @@ class Locks:
         except OSError as error:
             raise disk_error("take a lock in", self._folder, error) from error
 
-    def _path(self, name: str) -> Path:
-        return self._folder / quote(name, safe="")
+    def _path(self, name: str) -> str:
+        return f"{self._folder}/{quote(name, safe='')}"
 
     def _open(self, name: str) -> int:
         try:

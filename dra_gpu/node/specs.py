@@ -3,14 +3,14 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from dra_gpu.core.cdi import KINDS, file_prefix
 from dra_gpu.core.holdings import Holding
 from dra_gpu.core.records import SUFFIX, checked_id, from_record, to_record
-from dra_gpu.node.files import Signature, disk_error, remove_leftovers, replace_file, signature
+from dra_gpu.node.files import Signature, disk_error, names_in, read_file, remove_leftovers, replace_file, signature
 
 # JSON is YAML, and YAML has comments. CDI's own annotations would need a newer runtime than containerd 1.7.2.
 OUR_MARK = b"# dra-gpu "
@@ -21,80 +21,84 @@ COPIES = ".dra-gpu"
 
 class Specs:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._copies: Mapping[str, tuple[Signature | None, Holding]] = {}
+        self.folder, self._copies = folder, folder / COPIES
 
     def path(self, holding: Holding) -> Path:
-        return self.folder / f"{file_prefix(holding.api)}{checked_id(holding.id)}.yaml"
+        return Path(self._spec_file(holding))
+
+    def signature(self, holding: Holding) -> Signature | None:
+        return signature(self._spec_file(holding))
 
     def write(self, holding: Holding, spec: Mapping[str, Any]) -> None:
-        _keep(self.path(holding), HEADING + json.dumps(spec, ensure_ascii=False).encode() + b"\n", 0o644)
+        _keep(self._spec_file(holding), HEADING + json.dumps(spec, ensure_ascii=False).encode() + b"\n", 0o644)
 
     def remove(self, holding: Holding) -> None:
-        _remove(self.path(holding))
+        _remove(self._spec_file(holding))
 
     def is_foreign(self, holding: Holding) -> bool:
         """Whether another driver wrote a spec under this holder's name."""
         try:
-            return not self.path(holding).read_bytes().startswith(OUR_MARK)
+            return not read_file(self._spec_file(holding)).startswith(OUR_MARK)
         except FileNotFoundError:
             return False
         except OSError as error:
             raise disk_error("read", self.path(holding), error) from error
 
-    def copy_path(self, holding: Holding) -> Path:
-        return self.folder / COPIES / (checked_id(holding.id) + SUFFIX)
+    def copy_signature(self, holding: Holding) -> Signature | None:
+        return signature(self._copy_file(holding))
 
     def keep_copy(self, holding: Holding) -> None:
-        _keep(self.copy_path(holding), to_record(holding), 0o600)
+        _keep(self._copy_file(holding), to_record(holding), 0o600)
 
-    def copy_of(self, holding: Holding) -> Holding | None:
+    def copy_of(self, holder_id: str) -> Holding | None:
+        """A damaged copy proves nothing."""
         try:
-            copy = from_record(self.copy_path(holding).read_bytes())
+            copy = from_record(read_file(f"{self._copies}/{holder_id}{SUFFIX}"))
         except (OSError, ValueError):
             return None
-        return copy if copy.id == holding.id else None
+        return copy if copy.id == holder_id else None
 
     def remove_copy(self, holding: Holding) -> None:
-        _remove(self.copy_path(holding))
+        _remove(self._copy_file(holding))
 
-    def recorded(self) -> Iterator[Holding]:
-        """The holders that the copies name. A damaged copy proves nothing."""
-        known, copies, entries = self._copies, {}, []
-        # Without pathlib, because this runs over every holder after each write to the ledger.
-        with contextlib.suppress(OSError), os.scandir(self.folder / COPIES) as listing:
-            entries = sorted((entry.name, entry.path) for entry in listing if entry.name.endswith(SUFFIX))
-        for name, path in entries:
-            try:
-                seen = signature(path)
-                unchanged = name in known and known[name][0] == seen
-                holding = known[name][1] if unchanged else from_record(Path(path).read_bytes())
-            except (OSError, ValueError):
-                continue
-            if seen and holding.id + SUFFIX == name:
-                copies[name] = (seen, holding)
-        self._copies = copies
-        return (holding for _, holding in copies.values())
+    def recorded(self, besides: Collection[str] = ()) -> Iterator[Holding]:
+        """The holders that the copies name."""
+        try:
+            ids = {name.removesuffix(SUFFIX) for name in names_in(self._copies, suffix=SUFFIX)}
+        except OSError:
+            ids = set()
+        return filter(None, map(self.copy_of, sorted(ids.difference(besides))))
 
     def tidy(self) -> None:
-        remove_leftovers(self.folder / COPIES)
+        remove_leftovers(self._copies)
         for api in KINDS:
             remove_leftovers(self.folder, file_prefix(api))
 
+    def _spec_file(self, holding: Holding) -> str:
+        return f"{self.folder}/{file_prefix(holding.api)}{checked_id(holding.id)}.yaml"
 
-def _keep(path: Path, content: bytes, mode: int) -> None:
+    def _copy_file(self, holding: Holding) -> str:
+        return f"{self._copies}/{checked_id(holding.id)}{SUFFIX}"
+
+
+def _keep(path: str, content: bytes, mode: int) -> None:
     with contextlib.suppress(OSError):
-        if path.read_bytes() == content:
+        if read_file(path) == content:
             return
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, content, durable=False, mode=mode)
+        try:
+            replace_file(path, content, durable=False, mode=mode)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            replace_file(path, content, durable=False, mode=mode)
     except OSError as error:
-        raise disk_error("write in the CDI folder", path.parent, error) from error
+        raise disk_error("write in the CDI folder", Path(path).parent, error) from error
 
 
-def _remove(path: Path) -> None:
+def _remove(path: str) -> None:
     try:
-        path.unlink(missing_ok=True)
+        os.unlink(path)
+    except FileNotFoundError:
+        pass
     except OSError as error:
-        raise disk_error("remove", path, error) from error
+        raise disk_error("remove", Path(path), error) from error

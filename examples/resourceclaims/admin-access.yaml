@@ -1,5 +1,6 @@
 # A monitoring pod that sees every GPU of a node, in use or not, and takes none from anybody.
 # Kubernetes allows this only in a namespace with the label below. Needs the DRAAdminAccess gate (on from 1.34).
+# Not for GPUs with counters, which on-demand MIG and shares bring: see docs/mig.md.
 apiVersion: v1
 kind: Namespace
 metadata:

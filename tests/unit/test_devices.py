@@ -68,6 +68,15 @@ def test_what_cannot_be_offered_is_explained(board, policy, features, expected, 
     assert reason in warning
 
 
+@pytest.mark.parametrize(
+    ("version", "crashes"), [((1, 34, 9), False), ((1, 35, 5), True), ((1, 35, 6), False), ((1, 36, 1), True)]
+)
+def test_counters_on_a_scheduler_that_they_can_crash_get_a_warning(version, crashes):
+    features = replace(V1_37, server_version=version)
+    assert ["crashes" in line for line in warnings(node([gpu()], DYNAMIC), features)] == [True] * crashes
+    assert warnings(node([gpu()], STATIC), features) == ()
+
+
 def test_one_warning_names_every_gpu_that_it_concerns():
     (warning,) = warnings(node("h100:1,l4:2", DYNAMIC), V1_37)
     assert warning.startswith("gpu-1, gpu-2: ")

@@ -35,6 +35,12 @@ def test_each_late_announcement_is_followed_by_a_signal():
         wait_for(lambda seen=seen: changes.count > seen, "the signal")
 
 
+def test_changes_without_a_lull_are_announced_all_the_same(monkeypatch):
+    monkeypatch.setattr("dra_gpu.agent.loops.LULL_SECONDS", 3600)
+    changes = Changes()
+    wait_for(lambda: changes.announce_soon() or changes.count, "the signal")
+
+
 def test_a_stuck_job_is_not_started_twice_and_delays_no_other():
     jobs, stuck, started = Jobs(), threading.Event(), []
     for number in [*range(50), *range(50)]:

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -243,3 +244,17 @@ def test_damaged_names_are_written_again_as_they_were(tmp_path, way):
 
     swapped = [Gpu("GPU-a", 0, 7, "T4"), Gpu("GPU-b", 1, 0, "T4")]
     assert names.numbers(swapped) == read_numbers(path) == {"GPU-a": 0, "GPU-b": 7}
+
+
+def test_a_file_lost_while_other_holders_come_and_go_is_back_within_a_second(node, monkeypatch):
+    now = [int(time.monotonic())]
+    monkeypatch.setattr("dra_gpu.agent.upkeep.time", SimpleNamespace(time=time.time, monotonic=lambda: now[0]))
+    node.claim("gpu-0")
+    (first,), parts = node.ledger.read(), node.agent.parts
+    node.claim("gpu-1")
+    node.specs.remove(first)
+    for pod in "one", "another":
+        now[0] += pod == "another"
+        parts.broker.set_pods(node.ledger.read()[1], lambda pods, pod=pod: (*pods, pod))
+        node.agent.run("upkeep")
+    assert node.specs.path(first).exists()
