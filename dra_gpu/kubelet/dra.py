@@ -9,13 +9,12 @@ import structlog
 
 from dra_gpu import DRIVER_NAME
 from dra_gpu.core.claims import ClaimRef, PreparedDevice
-from dra_gpu.core.errors import DraGpuError
 from dra_gpu.kubelet.api import dra_v1_pb2 as dra
 from dra_gpu.kubelet.api import dra_v1beta1_pb2, health_v1_pb2
 from dra_gpu.kubelet.api import health_v1alpha1_pb2 as health
 from dra_gpu.kubelet.api import registration_pb2 as registration
 from dra_gpu.kubelet.feed import Feed
-from dra_gpu.kubelet.rpc import Handlers, Server, Service
+from dra_gpu.kubelet.rpc import Handlers, Server, Service, message_for
 
 log = structlog.get_logger()
 
@@ -106,8 +105,8 @@ class DraPlugin:
             answer = response.claims[claim.uid]
             try:
                 devices = self._preparer.prepare(ClaimRef(claim.namespace, claim.name, claim.uid), deadline)
-            except Exception as error:
-                answer.error = _message(error)
+            except Exception as error:  # a fault in one claim, even a bug of ours, fails no other
+                answer.error = message_for(error)
                 continue
             for device in devices:
                 answer.devices.add(
@@ -126,7 +125,7 @@ class DraPlugin:
             try:
                 self._preparer.unprepare(ClaimRef(claim.namespace, claim.name, claim.uid))
             except Exception as error:
-                answer.error = _message(error)
+                answer.error = message_for(error)
         return response
 
     async def _watch(
@@ -144,11 +143,3 @@ class DraPlugin:
                     for name, fault in devices.items()
                 ]
             )
-
-
-def _message(error: Exception) -> str:
-    """A fault in one claim, even a bug of ours, fails no other."""
-    if isinstance(error, DraGpuError):
-        return str(error)
-    log.error("unexpected error", exc_info=error)
-    return f"unexpected error in the GPU driver: {error!r}. Its log has the details; please report it."

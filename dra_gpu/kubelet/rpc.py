@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import grpclib.client
 import grpclib.server
+import structlog
 from google.protobuf.message_factory import GetMessageClass
 from grpclib.const import Cardinality, Handler, Status
 from grpclib.exceptions import GRPCError
@@ -25,6 +26,8 @@ from h2.connection import H2Connection
 
 from dra_gpu.core.errors import DraGpuError, InputError, TemporaryError
 from dra_gpu.node.files import disk_error, signature
+
+log = structlog.get_logger()
 
 T = TypeVar("T")
 # From a request to its answer, or to an async generator of them. A DraGpuError becomes the call's status.
@@ -83,7 +86,7 @@ class Server:
 class _Methods:
     def __init__(self, services: Iterable[Service], pool: ThreadPoolExecutor) -> None:
         self._services, self._pool = services, pool
-        self._in_flight: set[asyncio.Future[None]] = set()
+        self._in_flight: set[asyncio.Future[Any]] = set()
 
     def __mapping__(self) -> dict[str, Handler]:
         return {
@@ -109,8 +112,7 @@ class _Methods:
     ) -> None:
         task = asyncio.current_task()
         assert task is not None
-        self._in_flight.add(task)
-        task.add_done_callback(self._in_flight.discard)
+        self._track(task)
         request = await stream.recv_message()
         if streams:
             answers: AsyncGenerator[Any, None] = handler(request)
@@ -118,11 +120,34 @@ class _Methods:
                 async for answer in answers:
                     await stream.send_message(answer)
             return
-        try:
-            answer = await task.get_loop().run_in_executor(self._pool, handler, request)
-        except DraGpuError as error:
-            raise GRPCError(Status.FAILED_PRECONDITION, str(error)) from error
+        work = task.get_loop().run_in_executor(self._pool, _answer, handler, request)
+        self._track(work)  # its thread goes on even if the caller gives up
+        answer = await asyncio.shield(work)
+        if isinstance(answer, GRPCError):
+            raise answer
         await stream.send_message(answer)
+
+    def _track(self, work: asyncio.Future[Any]) -> None:
+        self._in_flight.add(work)
+        work.add_done_callback(self._in_flight.discard)
+
+
+def _answer(handler: Callable[[Any], Any], request: Any) -> Any:
+    """A failure is returned, since nobody may be left to catch it."""
+    try:
+        return handler(request)
+    except Exception as error:
+        return GRPCError(
+            Status.FAILED_PRECONDITION if isinstance(error, DraGpuError) else Status.UNKNOWN, message_for(error)
+        )
+
+
+def message_for(error: Exception) -> str:
+    """What kubelet puts in the pod's Event."""
+    if isinstance(error, DraGpuError):
+        return str(error)
+    log.error("unexpected error", exc_info=error)
+    return f"unexpected error in the GPU driver: {error!r}. Its log has the details; please report it."
 
 
 class _Connections(grpclib.server.Server):

@@ -79,7 +79,8 @@ def test_our_errors_reach_the_caller_as_text_and_a_bug_spoils_only_its_call(plug
     plugin.answer = lambda: fail(InputError("100% of “it”\nis wrong"))
     assert status_of(plugin.allocate, b"") == (grpc.StatusCode.FAILED_PRECONDITION, "100% of “it”\nis wrong")
     plugin.answer = lambda: fail(KeyError("bug"))
-    assert status_of(plugin.allocate, b"")[0] == grpc.StatusCode.UNKNOWN
+    code, details = status_of(plugin.allocate, b"")
+    assert code == grpc.StatusCode.UNKNOWN and "KeyError('bug')" in details
     assert status_of(plugin.allocate, b"\xff not protobuf")[0] == grpc.StatusCode.UNKNOWN
     assert status_of(plugin.channel.unary_unary("/v9.Newer/Method"), b"")[0] == grpc.StatusCode.UNIMPLEMENTED
     assert plugin.options(b"") == OPTIONS
@@ -132,6 +133,18 @@ def test_a_stop_answers_the_call_in_flight_and_then_hangs_up(plugin, path):
         while idle.recv(4096):
             pass
     assert status_of(plugin.options, b"")[0] == grpc.StatusCode.UNAVAILABLE
+
+
+def test_a_stop_waits_for_the_work_of_a_call_that_was_given_up(plugin):
+    held, finish = plugin.hold_a_call()
+    held.cancel()
+    assert plugin.options(b"") == OPTIONS  # on the same connection, so the server has heard
+    with ThreadPoolExecutor(1) as pool:
+        stopping = pool.submit(plugin.server.stop, 60)
+        with pytest.raises(TimeoutError):
+            stopping.result(0.2)
+        finish.set()
+        stopping.result()
 
 
 def test_a_stop_does_not_wait_past_its_grace(plugin):
