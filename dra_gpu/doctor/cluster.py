@@ -4,10 +4,12 @@ import os
 
 from dra_gpu.cluster.client import ApiError
 from dra_gpu.core.errors import DraGpuError, InputError
+from dra_gpu.core.runtimes import parse_version
 from dra_gpu.doctor.findings import Outcome, Outcomes, failed, ok, skipped, warning
 from dra_gpu.doctor.subject import Subject
 
 FORBIDDEN, NOT_FOUND = 403, 404
+DEADLOCKING_KUBELETS = ((1, 34, 0), (1, 34, 1))
 
 
 def node(subject: Subject) -> Outcomes:
@@ -17,6 +19,8 @@ def node(subject: Subject) -> Outcomes:
         yield judge(f"the cluster has no Node named {name}. Take --node-name from `kubectl get nodes`.")
     elif isinstance(found, DraGpuError):
         yield _judged(subject, found)
+    elif parse_version(found.kubelet_version) in DEADLOCKING_KUBELETS:
+        yield warning(f"kubelet {found.kubelet_version} can deadlock after 30 minutes without a claim. Upgrade it.")
     elif found.cordoned:
         yield warning(f"{name} is cordoned, so it gets no new pods. Run `kubectl uncordon {name}` when it is ready.")
     else:

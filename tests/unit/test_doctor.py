@@ -8,6 +8,7 @@ import socket
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -17,8 +18,10 @@ from dra_gpu.agent.probes import Probes
 from dra_gpu.agent.settings import Settings
 from dra_gpu.cli.doctor import command
 from dra_gpu.core.holdings import Grant, Holding
+from dra_gpu.core.pods import node_from
 from dra_gpu.core.portions import Portion
 from dra_gpu.doctor import CHECKS
+from dra_gpu.doctor import cluster as cluster_checks
 from dra_gpu.kubelet.api import cri_pb2 as cri
 from dra_gpu.kubelet.api import pod_resources_pb2 as resources
 from dra_gpu.kubelet.rpc import Server
@@ -308,6 +311,13 @@ def test_the_daemons_own_complaints_are_printed_as_plain_text(node, without_nvml
 
 def test_bad_usage_has_its_own_exit_status(node):
     assert node.run("--node-name", "../pods").exit_code == 2
+
+
+@pytest.mark.parametrize(("version", "warns"), [("v1.33.4", False), ("v1.34.1+k3s1", True), ("v1.34.2", False)])
+def test_a_kubelet_that_can_deadlock_gets_a_warning(version, warns):
+    found = node_from({"metadata": {"uid": "u"}, "status": {"nodeInfo": {"kubeletVersion": version}}})
+    (outcome,) = cluster_checks.node(SimpleNamespace(node=found, settings=SimpleNamespace(node_name="n")))
+    assert ("deadlock" in repr(outcome)) == warns
 
 
 def test_the_page_lists_exactly_the_checks():
