@@ -18,8 +18,11 @@ RUN cd /src && /opt/build/bin/hatchling build --target wheel \
         --no-cache-dir --no-deps --compile --root /driver dist/*.whl
 
 FROM dependencies
+# Threads that share one interpreter lock gain nothing from malloc arenas of their own. Tracebacks do without columns.
 ENV PATH=/opt/dra-gpu/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
     PYTHONUNBUFFERED=1 \
+    MALLOC_ARENA_MAX=1 \
+    PYTHONNODEBUGRANGES=1 \
     NVIDIA_VISIBLE_DEVICES=void
 LABEL org.opencontainers.image.title=dra-gpu org.opencontainers.image.licenses=Apache-2.0
 ENTRYPOINT ["dra-gpu"]

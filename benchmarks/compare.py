@@ -96,6 +96,8 @@ def measure(cluster, label, driver, others, marks):
     namespace.create(template("gpu"))
     for process in others:
         process.start()
+    if others or label == "ours":
+        wait_for(lambda: node.allocatable() == len(GPUS), "the device plugin's GPUs")
     time.sleep(5)
     pids = outside.family(*(process.pid for process in (driver, *others)))
     idle_cpu, memory = outside.idle_cpu_ms_per_s(pids), outside.memory_mib(pids)
@@ -143,7 +145,8 @@ def main(driver_root, peer, peer_plugin, variables, setup):
             create(marks / "gpus", "h100:8")
         machine = ["--driver-root", driver_root] if driver_root else ["--simulate", marks / "gpus"]
         arguments = [*machine, "--config", marks / "config", "--http-endpoint", ":8080"]
-        ours, theirs = measure(cluster, "ours", driver_process(cluster, arguments, env=env), [], marks), None
+        driver = driver_process(cluster, arguments, env=outside.IMAGE_ENV | env)
+        ours, theirs = measure(cluster, "ours", driver, [], marks), None
         if peer:
             env["NODE_NAME"] = cluster.node_name
             commands = filter(None, (peer, peer_plugin))

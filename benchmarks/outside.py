@@ -13,6 +13,7 @@ from dra_gpu.kubelet.api import dra_v1_pb2 as dra
 from tests.cluster.dra_calls import allocated_claim, short_socket_path
 
 SERVICE = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/"
+IMAGE_ENV = {"MALLOC_ARENA_MAX": "1", "PYTHONNODEBUGRANGES": "1"}  # as the Dockerfile sets them
 _numbers = itertools.count()
 
 

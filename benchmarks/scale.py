@@ -30,7 +30,7 @@ _numbers = itertools.count()
 def running(cluster, gpus, config=None):
     with tempfile.TemporaryDirectory() as scratch:
         create(Path(scratch, "gpus"), gpus)
-        driver = Driver(cluster, Path(scratch, "gpus"), config).start()
+        driver = Driver(cluster, Path(scratch, "gpus"), config, env=outside.IMAGE_ENV).start()
         yield driver, Namespace(cluster, f"scale-{next(_numbers)}")
         driver.stop()
         Node(cluster).reset()

@@ -1,5 +1,6 @@
 """One consistent look at the node, shared by everything that is derived from it."""
 
+import math
 import threading
 import time
 from collections.abc import Iterable, Mapping
@@ -40,6 +41,7 @@ class Picture:
     hardware: HardwareState
     rule_warnings: tuple[str, ...]
     departed: tuple[Holding, ...] = ()  # just released, and not yet offered to the other API
+    cooled_at: float = math.inf  # when the first of them is, on the monotonic clock
 
     @cached_property
     def slices_view(self) -> NodeView:
@@ -111,7 +113,8 @@ class Observer:
                 by_gpu, warnings = self._policies_for(config, inventory, numbers)
                 faults = hardware.faults + _closed(inventory, closures)
                 view = NodeView(inventory, numbers, by_gpu, holdings, faults, refused_modes)
-                self._last = (inputs, Picture(view, config, features, runtime, hardware, warnings, departed))
+                cooled_at = self._departures.next_cooled_at if departed else math.inf
+                self._last = (inputs, Picture(view, config, features, runtime, hardware, warnings, departed, cooled_at))
             return self._last[1]
 
     def require(self) -> Picture:

@@ -22,6 +22,7 @@ log = structlog.get_logger()
 
 # While something is about to change that nobody will announce.
 SHORT_PAUSE = 0.1
+COOLING_NOTICE_SECONDS = 1.0  # a GPU that cools later than this is seen at the loop's next regular step
 
 
 class Shim:
@@ -47,8 +48,8 @@ class Shim:
         with self._mutex:
             if parts.stopping.is_set():
                 return None
-            if picture.departed != (self._lists[0].departed if self._lists[0] else ()):
-                parts.changes.announce()  # a GPU has cooled, which the slices must show too
+            if self._lists[0] and self._lists[0].cooled_at < picture.cooled_at:
+                parts.changes.announce_soon()  # a GPU has cooled, which the slices must show too
             lists = self._lists_for(picture)
             try:
                 self._update_plugins(lists)
@@ -61,7 +62,10 @@ class Shim:
                     self._register(lists[name])
             finally:
                 self._counts.aim_at({name: lists.get(name) or _empty(name) for name in self._plugins})
-            return SHORT_PAUSE if picture.departed or any(each.in_grace for each in self._spares.values()) else None
+            if any(each.in_grace for each in self._spares.values()):
+                return SHORT_PAUSE
+            until_cooled = picture.cooled_at - time.monotonic()
+            return max(SHORT_PAUSE, until_cooled) if until_cooled < COOLING_NOTICE_SECONDS else None
 
     def tell_scheduler(self) -> float | None:
         return self._counts.step()

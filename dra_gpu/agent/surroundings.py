@@ -8,6 +8,7 @@ import structlog
 
 from dra_gpu.agent.instance import Instance
 from dra_gpu.agent.parts import Parts
+from dra_gpu.agent.picture import Picture
 from dra_gpu.agent.reports import Notices
 from dra_gpu.core.config import Config
 from dra_gpu.core.errors import DraGpuError, InputError, TemporaryError
@@ -36,7 +37,9 @@ class Surroundings:
         self._notices = Notices(parts.events)
         self._rejected: tuple[Config, InputError] | None = None
         self._runtime_asked = False
-        self._last_look: object = None
+        self._found: object = None
+        self._picture: Picture | None = None
+        self._changes_seen = 0
         self._files_found: tuple[object, float] = (None, 0.0)
 
     def step(self) -> None:
@@ -48,10 +51,17 @@ class Surroundings:
         observer.closures, observer.refused_modes = self._closures(), parts.fitter.refused_modes()
         if self._runtime_asked:
             observer.config = config  # last, because the first one lets everything else begin
-        # This also notices what the other instance writes to the ledger.
-        if (look := (observer.look(), parts.ledger.is_complete())) != self._last_look:
-            self._last_look = look
+        self._announce_news()
+
+    def _announce_news(self) -> None:
+        """The picture also shows what the other instance writes. That can wait while the loops are woken anyway."""
+        parts, observer = self._parts, self._parts.observer
+        found = (observer.config, observer.closures, observer.refused_modes, parts.ledger.is_complete())
+        picture, was_quiet = observer.look(), parts.changes.count == self._changes_seen
+        if found != self._found or (was_quiet and picture is not self._picture):
+            self._found, self._picture = found, picture
             parts.changes.announce()
+        self._changes_seen = parts.changes.count
 
     def ask_runtime(self) -> None:
         observer = self._parts.observer

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dra_gpu.core.legacy import LegacyResource
 from dra_gpu.core.legacy_plan import GPU_RESOURCE
 from dra_gpu.core.pods import Node
-from dra_gpu.core.quantity import parse_quantity
+from dra_gpu.core.quantity import parse_count
 
 
 def healthy_ids_of(resource: LegacyResource) -> set[str]:
@@ -13,7 +13,7 @@ def healthy_ids_of(resource: LegacyResource) -> set[str]:
 
 
 def shown_count(node: Node, resource: str) -> int:
-    return int(parse_quantity(node.allocatable.get(resource, "0")))
+    return parse_count(node.allocatable.get(resource, "0"))
 
 
 def allocatable_edits(
@@ -25,7 +25,7 @@ def allocatable_edits(
         healthy, shown = len(healthy_ids_of(resource)), shown_count(node, name)
         if healthy < shown or (healthy > shown and name in confirmed):
             allocatable[name] = str(healthy)
-        if name in confirmed and parse_quantity(node.capacity.get(name, "0")) != len(resource.devices):
+        if name in confirmed and parse_count(node.capacity.get(name, "0")) != len(resource.devices):
             capacity[name] = str(len(resource.devices))
     return capacity, allocatable
 

@@ -14,7 +14,7 @@ from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.core.holdings import Grant, Holding, State
 from dra_gpu.core.mps_reach import require_one_daemon_per_request
 from dra_gpu.core.portions import Portion
-from dra_gpu.core.quantity import parse_quantity
+from dra_gpu.core.quantity import parse_count
 from dra_gpu.core.sharing import Sharing
 from dra_gpu.core.view import Features, NodeView
 
@@ -124,7 +124,7 @@ def _grant(result: Json, device: Device) -> Grant:
     portion, admin = device.portion, bool(result.get("adminAccess"))
     if portion.share and portion.share.scheme == "memory":
         consumed = result.get("consumedCapacity", {}).get("memory")
-        amount = portion.share.total if consumed is None else int(parse_quantity(consumed))
+        amount = portion.share.total if consumed is None else parse_count(consumed)
         portion = replace(portion, share=replace(portion.share, amount=amount))
     return Grant(device.name, portion, result["request"], admin, device.on_demand and not admin, result.get("shareID"))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dra_gpu.core.errors import InputError
-from dra_gpu.core.quantity import parse_quantity
+from dra_gpu.core.quantity import parse_count
 
 LEGACY_PREFIX = "nvidia.com/"
 # A static pod's copy in the API has a UID of its own; kubelet and the runtime use this one.
@@ -105,7 +105,7 @@ def _legacy_counts(spec: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
 def _count(limit: object) -> int:
     """One tenant's absurd number must not keep us from reading the node's pods. Kubelet will refuse that pod."""
     try:
-        return int(parse_quantity(str(limit)))
+        return parse_count(str(limit))
     except InputError:
         return 0
 

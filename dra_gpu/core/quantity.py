@@ -2,17 +2,20 @@
 
 import functools
 import re
-from fractions import Fraction
+from typing import TYPE_CHECKING
 
 from dra_gpu.core.errors import InputError
+
+if TYPE_CHECKING:
+    from fractions import Fraction
 
 MIB = 2**20
 
 _BINARY = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 _DECIMAL = ("", "k", "M", "G", "T", "P", "E")
-_MULTIPLIERS = {
-    **{suffix: Fraction(1024**power) for power, suffix in enumerate(_BINARY)},
-    **{suffix: Fraction(1000) ** power for power, suffix in enumerate(("n", "u", "m", *_DECIMAL), start=-3)},
+_POWERS = {
+    **{suffix: (1024, power) for power, suffix in enumerate(_BINARY)},
+    **{suffix: (1000, power) for power, suffix in enumerate(("n", "u", "m", *_DECIMAL), start=-3)},
 }
 # The bounds on digits keep a value such as 1e999999999 from taking minutes to compute.
 _QUANTITY = re.compile(
@@ -21,13 +24,20 @@ _QUANTITY = re.compile(
 )
 
 
-def parse_quantity(text: str) -> Fraction:
+def parse_quantity(text: str) -> "Fraction":
     """Raises InputError unless `text` is a quantity."""
+    from fractions import Fraction  # late, as most nodes only ever read plain counts
+
     match = _QUANTITY.fullmatch(text)
     if match is None:
         raise InputError(f"{text[:80]!r} is not a quantity. Write a number with an optional suffix: 40Gi, 512Mi, 10G.")
-    scale = Fraction(10) ** int(match["exponent"]) if match["exponent"] else _MULTIPLIERS[match["suffix"]]
-    return Fraction(match["number"]) * scale
+    base, power = (10, int(match["exponent"])) if match["exponent"] else _POWERS[match["suffix"]]
+    return Fraction(match["number"]) * Fraction(base) ** power
+
+
+def parse_count(text: str) -> int:
+    """The whole part of a quantity."""
+    return int(text if text.isascii() and text.isdigit() and len(text) <= 64 else parse_quantity(text))
 
 
 @functools.lru_cache(maxsize=256)  # a node's slices hold thousands of quantities, and few different ones

@@ -1,5 +1,6 @@
 """The scheduler can promise one GPU to a claim and to a legacy pod at once. These rules make that rare and cheap."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -31,6 +32,10 @@ class Departures:
             self._present = holdings
         self._left = [(at, gone) for at, gone in self._left if now - at < COOLING_SECONDS]
         return tuple(gone for _, gone in self._left)
+
+    @property
+    def next_cooled_at(self) -> float:
+        return self._left[0][0] + COOLING_SECONDS if self._left else math.inf
 
 
 def ending_holders(holdings: Iterable[Holding], pods: Mapping[str, Pod]) -> frozenset[str]:
