@@ -4,7 +4,8 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from dra_gpu.core.attributes import DRIVER, Describer, nvlink_domain_names
+from dra_gpu import DRIVER_NAME
+from dra_gpu.core.attributes import Describer, nvlink_domain_names
 from dra_gpu.core.config import Config, Rule
 from dra_gpu.core.config.model import MAX_RULES
 from dra_gpu.core.errors import InputError
@@ -76,11 +77,11 @@ def _matches(rule: Rule, entries: Mapping[str, Entry], complete: list[Entry], wa
     selector = _selector(rule.select)
     matched, lacking = [], []
     for uuid, entry in entries.items():
-        verdict = selector.evaluate(DRIVER, entry)
+        verdict = selector.evaluate(DRIVER_NAME, entry)
         if verdict.outcome == "match":
             matched.append(uuid)
         elif verdict.outcome != "no match":
-            filled = selector.evaluate(DRIVER, _filled(entry, complete))
+            filled = selector.evaluate(DRIVER_NAME, _filled(entry, complete))
             if filled.outcome not in ("match", "no match"):
                 raise InputError(f"cannot be evaluated for {entry['name']}: {filled.detail}")
             lacking.append((entry["name"], verdict.detail))

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from dra_gpu import DRIVER_NAME
 from dra_gpu.core import slice_limits
 from dra_gpu.core.counters import engines, total_engines
 from dra_gpu.core.gpu import Gpu, Inventory, MigProfile, Placement
@@ -13,8 +12,6 @@ from dra_gpu.core.nvlink import nvlink_domains
 from dra_gpu.core.portions import Share
 from dra_gpu.core.quantity import MIB, format_bytes, format_count
 from dra_gpu.core.view import NodeView
-
-DRIVER = DRIVER_NAME  # also the domain under which CEL finds the names that have none
 
 # As the API spells them: {"type": {"string": "gpu"}}, {"memory": {"value": "80Gi"}}.
 Fields = dict[str, dict[str, Any]]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
-from dra_gpu.core.attributes import DRIVER
+from dra_gpu import DRIVER_NAME
 from dra_gpu.core.errors import InputError
 from dra_gpu.core.gpu import Gpu
 from dra_gpu.core.portions import Portion
@@ -68,7 +68,7 @@ def _ours(configs: Sequence[Mapping[str, Any]]) -> list[_Opaque]:
     found = []
     for index, config in enumerate(configs):
         opaque = config.get("opaque") or {}
-        if opaque.get("driver") != DRIVER:
+        if opaque.get("driver") != DRIVER_NAME:
             continue
         from_claim = config.get("source") != "FromClass"
         origin = "" if from_claim else "(from the DeviceClass) "

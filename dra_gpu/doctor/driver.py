@@ -7,7 +7,7 @@ from dra_gpu.core.gpu import Fault
 from dra_gpu.doctor.findings import Outcomes, failed, no_access, ok, skipped, warning
 from dra_gpu.doctor.subject import Subject, require_access
 from dra_gpu.node.gpus import host
-from dra_gpu.node.gpus.picture import UNIDENTIFIED
+from dra_gpu.node.gpus.knowledge import UNIDENTIFIED
 from dra_gpu.node.gpus.store import Store
 from dra_gpu.node.gpus.survey import NONE_ON_THE_BUS
 from dra_gpu.node.injection.hooks import choose_hook

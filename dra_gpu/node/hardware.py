@@ -18,7 +18,7 @@ from dra_gpu.core.portions import Partition, Portion
 from dra_gpu.core.readings import Readings
 from dra_gpu.node.gpus import host
 from dra_gpu.node.gpus.child import Child, RequestError
-from dra_gpu.node.gpus.picture import HardwareState, Picture
+from dra_gpu.node.gpus.knowledge import HardwareState, Knowledge
 from dra_gpu.node.gpus.records import Records
 from dra_gpu.node.gpus.supervisor import Supervisor
 from dra_gpu.node.gpus.survey import survey
@@ -46,9 +46,9 @@ def discover(machine: Machine, *, limits: Limits = DEFAULT_LIMITS) -> HardwareSt
     finally:
         child.kill()
         child.wait(limits.poll)
-    picture = Picture()
-    picture.take_survey(found, driver_changed=False)
-    state = picture.state()
+    known = Knowledge()
+    known.take_survey(found, driver_changed=False)
+    state = known.state()
     assert state is not None
     return state
 
@@ -82,8 +82,8 @@ class Hardware:
         return self._records.state
 
     def set_rules(self, rules: HealthRules) -> None:
-        with self._records.changing() as picture:
-            picture.set_rules(rules, time.monotonic())
+        with self._records.changing() as known:
+            known.set_rules(rules, time.monotonic())
         self._supervisor.wake()
 
     def let_go(self, gpu_uuids: frozenset[str]) -> None:
@@ -114,8 +114,8 @@ class Hardware:
 
     def busy(self, portion: Portion) -> bool:
         """Whether NVML lists a process there. False where it keeps no list, and for a GPU that is lost."""
-        with self._records.reading() as picture:
-            if picture.is_gone(portion.gpu_uuid):
+        with self._records.reading() as known:
+            if known.is_gone(portion.gpu_uuid):
                 return False
         return bool(self._request("list the processes on", "busy", portion.gpu_uuid, portion.partition))
 
@@ -128,36 +128,36 @@ class Hardware:
             for uuid, answer in answers.items()
             if answer.done() and not answer.exception()
         }
-        with self._records.reading() as picture:
-            remembered = {uuid: verdict.xids[-1].number for uuid, verdict in picture.verdicts.items() if verdict.xids}
-            for uuid, xid in (remembered | picture.last_xids).items():
-                if uuid in picture.gpus:
+        with self._records.reading() as known:
+            remembered = {uuid: verdict.xids[-1].number for uuid, verdict in known.verdicts.items() if verdict.xids}
+            for uuid, xid in (remembered | known.last_xids).items():
+                if uuid in known.gpus:
                     readings[uuid] = replace(readings.get(uuid, Readings()), last_xid=xid)
         return readings
 
     def xid_counts(self) -> Mapping[tuple[str, int], int]:
         """By GPU UUID and XID, since this process started."""
-        with self._records.reading() as picture:
-            return dict(picture.xid_counts)
+        with self._records.reading() as known:
+            return dict(known.xid_counts)
 
     def _change(self, action: str, operation: str, gpu_uuid: str, *arguments: object) -> Gpu:
         self._request(action, operation, gpu_uuid, *arguments)
-        with self._records.reading() as picture:
-            if gpu := picture.gpus.get(gpu_uuid):
+        with self._records.reading() as known:
+            if gpu := known.gpus.get(gpu_uuid):
                 return gpu
         raise TemporaryError(f"cannot {action} {gpu_uuid}: another board has just taken its place.")
 
     def _request(self, action: str, operation: str, gpu_uuid: str, *arguments: object) -> Any:
         cannot = f"cannot {action} {gpu_uuid}:"
         self._records.surveyed.wait(self._limits.query)
-        with self._records.reading() as picture:
-            if picture.survey is None:
+        with self._records.reading() as known:
+            if known.survey is None:
                 raise TemporaryError(f"{cannot} the GPUs are still being discovered. The log names any slow call.")
-            if picture.survey.problem:
-                raise TemporaryError(f"{cannot} {picture.survey.problem}")
-            if gpu_uuid not in picture.gpus:
+            if known.survey.problem:
+                raise TemporaryError(f"{cannot} {known.survey.problem}")
+            if gpu_uuid not in known.gpus:
                 raise TemporaryError(f"{cannot} this node has no such GPU. `nvidia-smi -L` lists those it has.")
-            target, signs = picture.target(gpu_uuid), picture.verdict(gpu_uuid).signs
+            target, signs = known.target(gpu_uuid), known.verdict(gpu_uuid).signs
         try:
             if signs.reach == "hung":  # each try could leave another process stuck in the kernel
                 raise RequestError(Failure("hung", signs.detail))

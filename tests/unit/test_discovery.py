@@ -2,7 +2,6 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -185,8 +184,7 @@ def test_the_parent_never_loads_nvml_and_its_stuck_child_dies_with_it(rig):
     wait_for(lambda: not control.attached(rig.sim, 0))
 
 
-def test_the_child_imports_nothing_heavy():
-    script = "import sys, dra_gpu.node.nvml.__main__; print(*sys.modules)"
-    root = Path(__file__).parents[2]
-    modules = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True, check=True)
-    assert {"pynvml", "structlog", "click", "yaml", "grpclib"} & set(modules.stdout.split()) == {"pynvml"}
+def test_the_child_imports_nothing_heavy(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "dra_gpu.node.nvml", tmp_path]
+    modules = subprocess.run(command, input="", capture_output=True, text=True, check=True).stderr.split()
+    assert {"pynvml", "structlog", "click", "yaml", "grpclib", "shutil", "uuid"} & set(modules) == {"pynvml"}

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dra_gpu.core.errors import InputError
-from dra_gpu.core.quantity import format_bytes, format_count, parse_quantity
+from dra_gpu.core.quantity import format_bytes, format_count, parse_count, parse_quantity
 
 
 @pytest.mark.parametrize(
@@ -27,15 +27,16 @@ from dra_gpu.core.quantity import format_bytes, format_count, parse_quantity
     ],
 )
 def test_parse(text, value):
-    assert parse_quantity(text) == value
+    assert (parse_quantity(text), parse_count(text)) == (value, int(value))
 
 
 @pytest.mark.parametrize(
     "text", ["", "Gi", "1GB", "1gi", "1K", "1 Gi", "1Gi\n", "1e", "1e3Gi", "1_000", "٣", "1e999999999", "9" * 10_000]
 )
 def test_what_is_not_a_quantity_is_refused_with_an_example(text):
-    with pytest.raises(InputError, match="40Gi"):
-        parse_quantity(text)
+    for parse in parse_quantity, parse_count:
+        with pytest.raises(InputError, match="40Gi"):
+            parse(text)
 
 
 @pytest.mark.parametrize(

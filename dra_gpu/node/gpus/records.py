@@ -1,4 +1,4 @@
-"""The picture of the GPUs, shared between threads, kept on disk and told to whoever listens."""
+"""What is known of the GPUs, shared between threads, kept on disk and told to whoever listens."""
 
 import contextlib
 import threading
@@ -9,7 +9,7 @@ from pathlib import Path
 import structlog
 
 from dra_gpu.core.gpu import Inventory
-from dra_gpu.node.gpus.picture import HardwareState, Picture
+from dra_gpu.node.gpus.knowledge import HardwareState, Knowledge
 from dra_gpu.node.gpus.store import Store, Verdicts
 
 log = structlog.get_logger()
@@ -21,31 +21,31 @@ class Records:
         self.surveyed = threading.Event()
         self._on_change = on_change
         self._lock = threading.RLock()
-        self._picture = Picture()
+        self._known = Knowledge()
         self._store = Store(state_dir)
         self._saved_inventory: Inventory | None = None
         self._saved_stamps: dict[str, float] = {}
 
     def load(self, boot_id: str) -> None:
         with self._lock:
-            self._picture.boot_id = boot_id
+            self._known.boot_id = boot_id
             self._saved_inventory = self._store.inventory.load()
             if self._saved_inventory:
-                self._picture.remember(self._saved_inventory)
+                self._known.remember(self._saved_inventory)
             self._share_verdicts()
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[Picture]:
+    def reading(self) -> Iterator[Knowledge]:
         with self._lock:
-            yield self._picture
+            yield self._known
 
     @contextlib.contextmanager
-    def changing(self) -> Iterator[Picture]:
+    def changing(self) -> Iterator[Knowledge]:
         """A verdict is on disk before anyone sees it, so that a restart cannot take it back."""
         with self._lock:
-            yield self._picture
+            yield self._known
             self._share_verdicts()
-            old, new = self.state, self._picture.state()
+            old, new = self.state, self._known.state()
             if old is None:
                 self._save_inventory()
             self.state = new
@@ -68,28 +68,28 @@ class Records:
                 pass
 
     def _save_inventory(self) -> None:
-        inventory = self._picture.inventory() if self.state is None else self.state.inventory
+        inventory = self._known.inventory() if self.state is None else self.state.inventory
         if inventory and inventory is not self._saved_inventory:
             same = inventory == self._saved_inventory
             if same or self._store.inventory.save(inventory):
                 self._saved_inventory = inventory
 
     def _stamps(self) -> dict[str, float]:
-        return {uuid: verdict.changed for uuid, verdict in self._picture.verdicts.items() if verdict.changed}
+        return {uuid: verdict.changed for uuid, verdict in self._known.verdicts.items() if verdict.changed}
 
     def _share_verdicts(self) -> None:
         """Each instance adopts the later verdict on each GPU and writes what is missing, so they need no lock."""
-        picture = self._picture
-        if picture.boot_id is None:
+        known = self._known
+        if known.boot_id is None:
             return
         if self._store.verdicts.changed():
             stored = self._store.verdicts.load()
-            theirs = stored.gpus if stored and stored.boot_id == picture.boot_id else {}
+            theirs = stored.gpus if stored and stored.boot_id == known.boot_id else {}
             now = time.monotonic()
-            picture.adopt({uuid: verdict for uuid, verdict in theirs.items() if verdict.changed <= now})
+            known.adopt({uuid: verdict for uuid, verdict in theirs.items() if verdict.changed <= now})
             self._saved_stamps = {uuid: verdict.changed for uuid, verdict in theirs.items() if verdict.changed}
         stamps = self._stamps()
-        if stamps != self._saved_stamps and self._store.verdicts.save(Verdicts(picture.boot_id, picture.verdicts)):
+        if stamps != self._saved_stamps and self._store.verdicts.save(Verdicts(known.boot_id, known.verdicts)):
             self._saved_stamps = stamps
 
 

@@ -11,7 +11,7 @@ import structlog
 from dra_gpu.core.codec import decode, encode
 from dra_gpu.core.gpu import Inventory
 from dra_gpu.core.health import Verdict
-from dra_gpu.node.files import replace_file
+from dra_gpu.node.files import Signature, replace_file, signature
 
 VERSION = 1
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class StoredValue(Generic[T]):
     def __init__(self, path: Path, kind: type[T]) -> None:
         self._path = path
         self._kind = kind
-        self._seen: tuple[int, ...] | None = None
+        self._seen: Signature | None = None
         self._failing = False
 
     def changed(self) -> bool:
@@ -61,12 +61,11 @@ class StoredValue(Generic[T]):
             self._failing = False
         return not self._failing
 
-    def _identity(self) -> tuple[int, ...] | None:
+    def _identity(self) -> Signature | None:
         try:
-            status = self._path.stat()
+            return signature(self._path)
         except OSError:
             return None
-        return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 class Store:

@@ -123,10 +123,10 @@ class Supervisor:
 
     def ask_watched(self, operation: str) -> dict[str, Future[Any]]:
         """Ask about each GPU that the resident holds anyway."""
-        with self._lock, self._records.reading() as picture:
+        with self._lock, self._records.reading() as known:
             resident = self._resident
-            uuids = [uuid for uuid in self._watches if uuid in picture.gpus and uuid not in self._let_go]
-            return {uuid: resident.ask(operation, picture.target(uuid)) for uuid in uuids} if resident else {}
+            uuids = [uuid for uuid in self._watches if uuid in known.gpus and uuid not in self._let_go]
+            return {uuid: resident.ask(operation, known.target(uuid)) for uuid in uuids} if resident else {}
 
     def _run(self) -> None:
         while not self._stopped:
@@ -149,17 +149,17 @@ class Supervisor:
         self._children = [child for child in self._children if not (child.ended and child.gone)]
         if self._resident and self._resident.ended:
             self._doubt = True
-        with self._records.reading() as picture:
-            usable = picture.survey is not None and not picture.survey.problem
-            targets = {uuid: picture.target(uuid) for uuid in picture.gpus} if usable else {}
-            sound = {uuid for uuid in targets if picture.may_hold(uuid)}
+        with self._records.reading() as known:
+            usable = known.survey is not None and not known.survey.problem
+            targets = {uuid: known.target(uuid) for uuid in known.gpus} if usable else {}
+            sound = {uuid for uuid in targets if known.may_hold(uuid)}
             faulty = {
-                uuid: verdict.returns_at(picture.rules) for uuid, verdict in picture.verdicts.items() if verdict.faults
+                uuid: verdict.returns_at(known.rules) for uuid, verdict in known.verdicts.items() if verdict.faults
             }
             unsettled = self._doubt or not usable
-            expecting = unsettled and picture.survey is not None and picture.survey.nvidia_present
-            incomplete = picture.incomplete
-            hands_off = picture.survey is not None and picture.survey.opens_all and sound != targets.keys()
+            expecting = unsettled and known.survey is not None and known.survey.nvidia_present
+            incomplete = known.incomplete
+            hands_off = known.survey is not None and known.survey.opens_all and sound != targets.keys()
         if self._surveyor is None:
             longest = LONGEST_BACK_OFF_POLLS if expecting else LONGEST_IDLE_BACK_OFF_POLLS
             self._consider_survey(fingerprint, unsettled or incomplete, longest * self._limits.poll, now)
@@ -200,8 +200,8 @@ class Supervisor:
                 promoted = not found.problem and not found.nameless and not child.slow and not child.ended
                 if promoted:
                     self._resident = child
-                with self._records.changing() as picture:
-                    picture.take_survey(found, driver_changed=driver_changed)
+                with self._records.changing() as known:
+                    known.take_survey(found, driver_changed=driver_changed)
         except Exception:
             log.exception("discovery failed; trying again")
             self._doubt = True
@@ -277,10 +277,10 @@ class Supervisor:
 
     def _note_stuck_session(self, call: SlowCall) -> None:
         """No GPU is being watched, and a survey would take as long again to find that out."""
-        with self._records.changing() as picture:
-            if picture.survey:
+        with self._records.changing() as known:
+            if known.survey:
                 problem = f"{call.failure().message}. {CHECK_THE_DRIVER}"
-                picture.take_survey(replace(picture.survey, at=time.monotonic(), problem=problem), driver_changed=False)
+                known.take_survey(replace(known.survey, at=time.monotonic(), problem=problem), driver_changed=False)
 
     def _on_news(self, child: Child, news: News) -> None:
         if isinstance(news, SlowCall):
@@ -297,15 +297,15 @@ class Supervisor:
             if child is self._resident:
                 self._doubt_driver()
             return
-        with self._records.changing() as picture:
+        with self._records.changing() as known:
             if isinstance(news, XidEvent):
-                if not picture.xid_counts[news.uuid, news.xid]:  # a storm shows in the metrics
+                if not known.xid_counts[news.uuid, news.xid]:  # a storm shows in the metrics
                     log.warning("the driver reported an XID", gpu=news.uuid, xid=news.xid)
-                before = picture.verdict(news.uuid).xids
-                picture.take_xid(news)
-                if picture.verdict(news.uuid).xids != before:
+                before = known.verdict(news.uuid).xids
+                known.take_xid(news)
+                if known.verdict(news.uuid).xids != before:
                     # Before we let go: only against what the XID left behind can a reset be seen.
-                    child.ask("look", picture.target(news.uuid))
+                    child.ask("look", known.target(news.uuid))
             else:
-                picture.take_report(news)
+                known.take_report(news)
         self._wake.set()

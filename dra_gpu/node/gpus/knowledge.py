@@ -24,7 +24,7 @@ class HardwareState:
     warnings: tuple[str, ...] = ()  # worth an operator's attention, but no GPU's fault
 
 
-class Picture:
+class Knowledge:
     def __init__(self) -> None:
         self.rules = HealthRules()
         self.gpus: dict[str, Gpu] = {}
