@@ -19,12 +19,17 @@ def node(subject: Subject) -> Outcomes:
         yield judge(f"the cluster has no Node named {name}. Take --node-name from `kubectl get nodes`.")
     elif isinstance(found, DraGpuError):
         yield _judged(subject, found)
-    elif parse_version(found.kubelet_version) in DEADLOCKING_KUBELETS:
-        yield warning(f"kubelet {found.kubelet_version} can deadlock after 30 minutes without a claim. Upgrade it.")
-    elif found.cordoned:
-        yield warning(f"{name} is cordoned, so it gets no new pods. Run `kubectl uncordon {name}` when it is ready.")
     else:
-        yield ok(f"the API server knows {name}, whose kubelet is {found.kubelet_version}.")
+        version, concerns = found.kubelet_version, []
+        if parse_version(version) in DEADLOCKING_KUBELETS:
+            concerns.append(f"kubelet {version} can deadlock after 30 minutes without a claim. Upgrade it.")
+        if found.cordoned:
+            concerns.append(
+                f"{name} is cordoned, so it gets no new pods. Run `kubectl uncordon {name}` when it is ready."
+            )
+        yield from map(warning, concerns)
+        if not concerns:
+            yield ok(f"the API server knows {name}, whose kubelet is {version}.")
 
 
 def feature_gates(subject: Subject) -> Outcomes:

@@ -13,14 +13,15 @@ from dra_gpu.kubelet.api import dra_v1_pb2 as dra
 from dra_gpu.kubelet.api import dra_v1beta1_pb2, health_v1_pb2
 from dra_gpu.kubelet.api import health_v1alpha1_pb2 as health
 from dra_gpu.kubelet.api import registration_pb2 as registration
+from dra_gpu.kubelet.connections import MOST_CALLS
 from dra_gpu.kubelet.feed import Feed
 from dra_gpu.kubelet.rpc import Handlers, Server, Service, message_for
 
 log = structlog.get_logger()
 
 VERSIONS = ("v1.DRAPlugin", "v1beta1.DRAPlugin", "v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
-# A prepare may wait for a GPU, so each of the 100 calls that a connection carries can have a thread, made on demand.
-THREADS = 128
+# A prepare may wait for a GPU, so each call that a connection carries can have a thread, made on demand.
+THREADS = MOST_CALLS
 # Kubelet gives a call 45 s; leave it time to hear the answer.
 ANSWER_SECONDS = 40.0
 # Kubelet takes health that is older than 30 s for unknown.

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import socket
 import threading
-import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,10 +20,9 @@ import structlog
 from google.protobuf.message_factory import GetMessageClass
 from grpclib.const import Cardinality, Handler, Status
 from grpclib.exceptions import GRPCError
-from grpclib.protocol import H2Protocol
-from h2.connection import H2Connection
 
 from dra_gpu.core.errors import DraGpuError, InputError, TemporaryError
+from dra_gpu.kubelet.connections import Connections
 from dra_gpu.node.files import disk_error, signature
 
 log = structlog.get_logger()
@@ -35,8 +33,6 @@ Handlers = Mapping[str, Callable[[Any], Any]]
 Service = tuple[Any, Handlers]  # with its descriptor
 
 LONGEST_SOCKET_PATH = 107
-# Kubelet keeps its connection for good, and h2 would remember the last 65,536 calls on it.
-H2Connection.MAX_CLOSED_STREAMS = 256
 
 _starting = threading.Lock()
 
@@ -73,14 +69,14 @@ class Server:
                 self.path.unlink()
         _run(self._stop(grace))
 
-    async def _start(self, listener: socket.socket) -> "_Connections":
-        server = _Connections(self._methods)
+    async def _start(self, listener: socket.socket) -> Connections:
+        server = Connections(self._methods)
         await server.start(sock=listener)
         return server
 
     async def _stop(self, grace: float) -> None:
         await self._methods.finish(grace)
-        self._server.close()
+        await self._server.hang_up()
 
 
 class _Methods:
@@ -148,28 +144,6 @@ def message_for(error: Exception) -> str:
         return str(error)
     log.error("unexpected error", exc_info=error)
     return f"unexpected error in the GPU driver: {error!r}. Its log has the details; please report it."
-
-
-class _Connections(grpclib.server.Server):
-    """The library's server leaves its connections open when it closes, and kubelet would go on using them."""
-
-    def __init__(self, methods: _Methods) -> None:
-        super().__init__([methods])
-        self._open: weakref.WeakSet[H2Protocol] = weakref.WeakSet()
-
-    def _protocol_factory(self) -> H2Protocol:
-        self._open.add(protocol := super()._protocol_factory())
-        return protocol
-
-    def close(self) -> None:
-        super().close()
-        # A connection that has just been accepted takes two turns of the loop to be set up.
-        self._loop.call_soon(self._loop.call_soon, self._hang_up)
-
-    def _hang_up(self) -> None:
-        for protocol in list(self._open):
-            with contextlib.suppress(AttributeError):
-                protocol.processor.close()
 
 
 def _listen(path: Path) -> socket.socket:

@@ -62,15 +62,28 @@ def sync_folder(folder: Path | str) -> None:
 
 
 Signature = tuple[int, int, int]
+NEVER_SEEN: Signature = (0, 0, -1)
+# Before Linux 6.13 a file's clock ticks every 10 ms at worst, and some filesystems keep whole seconds.
+TICK_NS, SECOND_NS = 20_000_000, 1_000_000_000
 
 
 def signature(path: Path | str) -> Signature | None:
-    """Changes whenever the file does. None: there is no such file."""
+    """Changes when the file does, but see `to_remember`. None: there is no such file."""
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     return status.st_ino, status.st_ctime_ns, status.st_size
+
+
+def to_remember(seen: Signature) -> Signature:
+    """The key for a cache of the file's content. Ask before reading the file.
+
+    Inodes are reused, so within one tick of the clock other content can come under the same signature.
+    """
+    changed = seen[1]
+    tick = TICK_NS if changed % SECOND_NS else SECOND_NS + TICK_NS
+    return seen if abs(time.time_ns() - changed) > tick else NEVER_SEEN
 
 
 def remove_leftovers(folder: Path, prefix: str = "") -> None:

@@ -18,6 +18,7 @@ from dra_gpu.node.files import (
     replace_file,
     signature,
     sync_folder,
+    to_remember,
 )
 
 # Present only while the folder is known to list every holder. Nothing is granted or destroyed without it.
@@ -68,8 +69,10 @@ class Ledger:
                         continue
                     if holder_id in known and known[holder_id][0] == seen:
                         files[holder_id] = known[holder_id]
-                    elif holding := self._load(holder_id):
-                        files[holder_id] = (seen, holding)
+                        continue
+                    key = to_remember(seen)
+                    if holding := self._load(holder_id):
+                        files[holder_id] = (key, holding)
                 if self._files is None or listed != self._listed or known.keys() - files.keys():
                     self._look_for_lost_records(files.keys())
             except OSError as error:
@@ -77,7 +80,8 @@ class Ledger:
             self._listed = listed
             if files != self._files:
                 self._files = files
-                self._holdings = tuple(sorted((h for _, h in files.values()), key=lambda h: (h.created, h.id)))
+                holdings = tuple(sorted((h for _, h in files.values()), key=lambda h: (h.created, h.id)))
+                self._holdings = self._holdings if holdings == self._holdings else holdings
             self._fresh = (last_write, listed, time.monotonic() + FRESH_SECONDS)
             return self._holdings
 

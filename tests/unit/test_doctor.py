@@ -320,6 +320,13 @@ def test_a_kubelet_that_can_deadlock_gets_a_warning(version, warns):
     assert ("deadlock" in repr(outcome)) == warns
 
 
+def test_one_warning_about_the_node_hides_no_other():
+    old_and_cordoned = {"spec": {"unschedulable": True}, "status": {"nodeInfo": {"kubeletVersion": "v1.34.0"}}}
+    found = node_from({"metadata": {"uid": "u"}} | old_and_cordoned)
+    deadlock, cordon = cluster_checks.node(SimpleNamespace(node=found, settings=SimpleNamespace(node_name="n")))
+    assert "deadlock" in repr(deadlock) and "cordoned" in repr(cordon)
+
+
 def test_the_page_lists_exactly_the_checks():
     page = (Path(__file__).parents[2] / "docs/doctor.md").read_text()
     assert re.findall(r"^\| `([\w-]+)` \|", page.partition("## Checks")[2], re.M) == list(CHECKS)

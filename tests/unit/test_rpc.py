@@ -1,5 +1,6 @@
 """Our gRPC server and client, against another implementation of the protocol."""
 
+import contextlib
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import pytest
 
 from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.kubelet.api import device_plugin_pb2 as api
+from dra_gpu.kubelet.connections import MOST_CALLS
 from dra_gpu.kubelet.feed import Feed
 from dra_gpu.kubelet.rpc import Server, call, is_listening
 from tests.waiting import wait_for
@@ -21,10 +23,11 @@ OPTIONS = api.DevicePluginOptions(pre_start_required=True)
 class Plugin:
     """`Allocate` does whatever a test has put in `answer`."""
 
-    def __init__(self, path):
+    def __init__(self, path, threads=4):
         self.feed, self.streams, self.answer = Feed(api.ListAndWatchResponse()), 0, lambda: None
         methods = {method.name: lambda request: OPTIONS for method in SERVICE.methods}
-        self.server = Server(path, [(SERVICE, methods | {"ListAndWatch": self._watch, "Allocate": self._allocate})], 4)
+        methods |= {"ListAndWatch": self._watch, "Allocate": self._allocate}
+        self.server = Server(path, [(SERVICE, methods)], threads)
         self.channel = grpc.insecure_channel(f"unix:{path}", [("grpc.use_local_subchannel_pool", 1)])
         name = f"/{SERVICE.full_name}/"
         self.options = self.channel.unary_unary(name + "GetDevicePluginOptions", bytes, type(OPTIONS).FromString)
@@ -96,8 +99,30 @@ def test_a_waiting_call_delays_no_other_and_may_be_given_up(plugin):
 
 def test_more_calls_than_a_connection_carries_are_all_answered(plugin):
     plugin.options(b"")  # the client has now heard the limit
-    calls = [plugin.options.future(b"") for _ in range(400)]
-    assert [each.result() for each in calls] == [OPTIONS] * 400
+    calls = [plugin.options.future(b"") for _ in range(2 * MOST_CALLS)]
+    assert [each.result() for each in calls] == [OPTIONS] * len(calls)
+
+
+def test_a_waiting_call_for_each_pod_of_a_large_node_keeps_no_other_out(path):
+    plugin, waiting, finish = Plugin(path, MOST_CALLS), [], threading.Event()
+    plugin.options(b"")
+    plugin.answer = lambda: (waiting.append(1), finish.wait(60))
+    calls = [plugin.allocate.future(b"") for _ in range(250)]
+    try:
+        wait_for(lambda: len(waiting) == len(calls), "every call to arrive")
+        assert plugin.options(b"", timeout=30) == OPTIONS
+    finally:
+        finish.set()
+        plugin.server.stop(60)
+
+
+def test_calls_that_are_cancelled_at_once_leave_nothing_behind(plugin):
+    plugin.options(b"")
+    for _ in range(300):
+        plugin.options.future(b"").cancel()
+    assert plugin.options(b"") == OPTIONS
+    (connection,) = plugin.server._server._open
+    wait_for(lambda: not connection.processor.streams, "the calls to be forgotten")
 
 
 def test_a_stream_follows_its_feed_with_the_largest_list_and_ends_with_it(plugin):
@@ -133,6 +158,28 @@ def test_a_stop_answers_the_call_in_flight_and_then_hangs_up(plugin, path):
         while idle.recv(4096):
             pass
     assert status_of(plugin.options, b"")[0] == grpc.StatusCode.UNAVAILABLE
+
+
+def test_a_stop_hangs_up_on_those_who_dial_just_then(path):
+    def dial(callers):
+        with contextlib.suppress(OSError):
+            for caller in callers:
+                caller.settimeout(30)
+                caller.connect(str(path))
+                connected.append(caller)
+
+    for _ in range(100):
+        server, connected = Server(path, [], 1), []
+        with contextlib.ExitStack() as stack:
+            callers = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(20)]
+            dialling = threading.Thread(target=dial, args=(callers,))
+            dialling.start()
+            server.stop()
+            dialling.join()
+            for caller in connected:
+                with contextlib.suppress(ConnectionResetError):
+                    while caller.recv(4096):  # times out if the caller was left hanging
+                        pass
 
 
 def test_a_stop_waits_for_the_work_of_a_call_that_was_given_up(plugin):

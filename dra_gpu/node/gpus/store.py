@@ -11,7 +11,7 @@ import structlog
 from dra_gpu.core.codec import decode, encode
 from dra_gpu.core.gpu import Inventory
 from dra_gpu.core.health import Verdict
-from dra_gpu.node.files import Signature, replace_file, signature
+from dra_gpu.node.files import Signature, replace_file, signature, to_remember
 
 VERSION = 1
 T = TypeVar("T")
@@ -36,7 +36,8 @@ class StoredValue(Generic[T]):
         return self._identity() != self._seen
 
     def load(self) -> T | None:
-        self._seen = self._identity()
+        seen = self._identity()
+        self._seen = seen and to_remember(seen)
         try:
             stored = json.loads(self._path.read_bytes())
             if stored["version"] != VERSION:

@@ -1,0 +1,60 @@
+"""Two writes within one tick of the file system's clock can leave a file with the signature that it had."""
+
+import json
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from dra_gpu.core.holdings import Grant, Holding
+from dra_gpu.core.portions import Portion
+from dra_gpu.kubelet import checkpoint
+from dra_gpu.node import files, ledger
+from dra_gpu.node.gpus import store
+
+NOW = 1_800_000_000_500_000_000
+
+
+@pytest.fixture(autouse=True)
+def stopped_clock(monkeypatch):
+    def signature(path):
+        return (seen := files.signature(path)) and (1, NOW, seen[2])
+
+    monkeypatch.setattr(files, "time", SimpleNamespace(time=time.time, time_ns=lambda: NOW))
+    for module in ledger, checkpoint, store:
+        monkeypatch.setattr(module, "signature", signature)
+
+
+def test_the_ledger_sees_the_later_record(tmp_path):
+    ours, theirs = ledger.Ledger(tmp_path), ledger.Ledger(tmp_path)
+    first = Holding("h", "dra", "active", (Grant("gpu-0", Portion("GPU-a")),), pods=("pod-a",))
+    theirs.put(first)
+    assert ours.read() == (first,)
+    theirs.put(second := replace(first, pods=("pod-b",)))
+    assert (ours.get("h"), ours.read()) == (second, (second,))
+    assert ours.read() is ours.read()
+
+
+def test_the_later_checkpoint_is_seen(tmp_path):
+    reader = checkpoint.CheckpointReader(tmp_path)
+    for pod in "pod-a", "pod-b":
+        entry = {"PodUID": pod, "ContainerName": "c", "ResourceName": "nvidia.com/gpu", "DeviceIDs": {}}
+        (tmp_path / checkpoint.FILE_NAME).write_text(json.dumps({"Data": {"PodDeviceEntries": [entry]}}))
+        assert reader.read().assignments[0].pod_uid == pod
+
+
+def test_the_other_instances_later_value_is_seen(tmp_path):
+    ours, theirs = (store.StoredValue(tmp_path / "value", int) for _ in range(2))
+    theirs.save(1)
+    assert ours.load() == 1
+    theirs.save(2)
+    assert ours.changed()
+
+
+@pytest.mark.parametrize(
+    ("age_ms", "remembered"), [(0, False), (10, False), (100, True), (500, False), (1500, True), (-60_000, True)]
+)
+def test_a_file_is_remembered_once_its_tick_is_over(age_ms, remembered):
+    seen = (1, NOW - age_ms * 1_000_000, 1)  # 500 and 1500 fall on whole seconds
+    assert (files.to_remember(seen) == seen) == remembered
