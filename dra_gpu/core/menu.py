@@ -161,14 +161,8 @@ def _shares(gpu: Gpu, policy: GpuPolicy) -> list[Share]:
 
 
 def _compose(blank: Menu, dynamic: bool, shares: list[Share]) -> Menu:
-    devices, counters, room = _contents(blank.name, blank.gpu.uuid, blank.gpu.mig, dynamic, tuple(shares))
-    return replace(blank, devices=devices, counters=counters, room=room)
-
-
-def _contents(
-    gpu_name: str, uuid: str, mig: Mig | None, dynamic: bool, shares: tuple[Share, ...]
-) -> tuple[tuple[Device, ...], Mapping[str, int], Room]:
     """A share takes 1 of every memory slice's counter; anything else takes all of each one that it covers."""
+    gpu_name, uuid, mig = blank.name, blank.gpu.uuid, blank.gpu.mig
     room = room_on(mig) if mig and dynamic else Room()
     full = max(1, len(shares))
     everywhere = [f"memory-slice-{index}" for index in room.memory_slices] or (["gpu"] if shares else [])
@@ -185,7 +179,7 @@ def _contents(
         name = _partition_name(gpu_name, profile.name, profile.id, placement)
         devices.append(Device(name, Portion(uuid, Partition(profile.id, placement)), True, profile, None, consumes))
     counters = dict.fromkeys(everywhere, full) | {limit.name: limit.value for limit in room.limits}
-    return tuple(devices), counters, room
+    return replace(blank, devices=tuple(devices), counters=counters, room=room)
 
 
 def _administrators_partitions(gpu_name: str, uuid: str, mig: Mig | None) -> list[Device]:

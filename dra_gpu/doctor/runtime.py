@@ -9,7 +9,7 @@ from typing import Any
 from dra_gpu.core.errors import TemporaryError
 from dra_gpu.doctor.findings import Outcome, Outcomes, failed, ok, skipped, warning
 from dra_gpu.doctor.subject import Subject, require_access
-from dra_gpu.node.injection.root import read_text
+from dra_gpu.node.files import read_text
 
 OBEYS_ANY_POD = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 

@@ -17,10 +17,11 @@ from dra_gpu.core.pods import Node, node_from
 from dra_gpu.core.view import Features
 from dra_gpu.kubelet.runtime import Runtime
 from dra_gpu.node.config_source import ConfigSource
+from dra_gpu.node.files import read_text
 from dra_gpu.node.hardware import HardwareState, discover
 from dra_gpu.node.injection import Injector
 from dra_gpu.node.injection.nodes import CONTROL, Nodes
-from dra_gpu.node.injection.root import Root, read_text
+from dra_gpu.node.injection.root import Root
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.names import FILE_NAME, read_numbers
 

@@ -45,6 +45,14 @@ def read_file(path: Path | str) -> bytes:
         os.close(descriptor)
 
 
+def read_text(path: Path | str) -> str:
+    """A small file's content, or nothing if it cannot be read."""
+    try:
+        return read_file(path).decode(errors="replace")
+    except OSError:
+        return ""
+
+
 def names_in(folder: Path | str, prefix: str = "", suffix: str = "") -> list[str]:
     """A folder that is not there is empty."""
     try:

@@ -17,8 +17,7 @@ from pathlib import Path
 from dra_gpu.core.codec import decode, encode
 from dra_gpu.core.edits import ContainerEdits, Mount
 from dra_gpu.core.errors import InputError, TemporaryError
-from dra_gpu.node.files import disk_error, replace_file
-from dra_gpu.node.injection.root import read_text
+from dra_gpu.node.files import disk_error, read_text, replace_file
 
 CLIENT_PIPE = "/tmp/nvidia-mps"
 SHARED = ("rw", "nosuid", "nodev", "rbind", "rprivate")

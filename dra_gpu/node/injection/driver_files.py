@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dra_gpu.core.edits import WRITABLE, Mount
+from dra_gpu.node.files import read_text
 from dra_gpu.node.injection.libraries import Libraries, find_libraries
 from dra_gpu.node.injection.remembered import Questions
-from dra_gpu.node.injection.root import Root, read_text
+from dra_gpu.node.injection.root import Root
 from dra_gpu.node.injection.search import find_program
 from dra_gpu.node.machine import Machine
 

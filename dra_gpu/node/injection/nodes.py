@@ -10,7 +10,8 @@ from pathlib import Path
 from dra_gpu.core.edits import ContainerEdits, DeviceNode, Extras
 from dra_gpu.core.errors import TemporaryError
 from dra_gpu.core.gpu import Gpu
-from dra_gpu.node.injection.root import Ask, Root, ask_now, read_text
+from dra_gpu.node.files import read_text
+from dra_gpu.node.injection.root import Ask, Root, ask_now
 from dra_gpu.node.machine import Machine
 
 # Fixed in the kernel's list of devices. The majors of uvm and of the capabilities are handed out at load time.

@@ -96,15 +96,6 @@ class Root:
         return resolved if resolved and (entry := self.entry(resolved)) and is_kind(entry.mode) else None
 
 
-def read_text(path: Path | str) -> str:
-    """A small file's content, or nothing if it cannot be read."""
-    try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-            return file.readall().decode(errors="replace")
-    except OSError:
-        return ""
-
-
 def _join(base: str, path: str) -> str:
     return f"{base}/{path.lstrip('/')}".rstrip("/") or "/"
 
