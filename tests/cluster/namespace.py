@@ -27,6 +27,12 @@ class Namespace:
         """Create these objects and return the last, a pod, once it runs."""
         return self.wait_running(self.create(*manifests))
 
+    def schedule_in_turn(self, pods):
+        """Create each once the last is bound. In a burst, the scheduler of 1.34.3 can give one device to two claims."""
+        for pod in pods:
+            self.create(pod)
+            wait_for(lambda pod=pod: self.pod(pod)["spec"].get("nodeName"), f"{name_of(pod)} to be bound")
+
     def allow_admin_access(self):
         labels = {"resource.kubernetes.io/admin-access": "true", "resource.k8s.io/admin-access": "true"}
         self.api.patch("namespaces", self.name, {"metadata": {"labels": labels}})

@@ -67,9 +67,5 @@ def wait_offer(node, kind, names):
     wait_for(lambda: on_offer(node, kind) == sorted(names), f"the {kind} devices to be {names}", every=0.3)
 
 
-def wait_node_event(node, text):
-    return node.wait_event(text)
-
-
 def slice_versions(node):
     return {each["metadata"]["name"]: each["metadata"]["resourceVersion"] for each in node.slices()}

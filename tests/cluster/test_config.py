@@ -2,7 +2,7 @@
 
 from dra_gpu.sim import control
 from tests.cluster.manifests import SHARE, claim_pod, legacy_pod, request
-from tests.cluster.partitions import ATTRIBUTES, on_offer, slice_versions, wait_node_event, wait_offer
+from tests.cluster.partitions import ATTRIBUTES, on_offer, slice_versions, wait_offer
 from tests.waiting import wait_for
 
 
@@ -16,7 +16,7 @@ def test_rules_apply_live_to_both_apis_and_take_no_gpu_from_its_holder(make_gpus
     driver = start_driver(gpus, {"gpus": rules})
     assert on_offer(node, "gpu") == ["gpu-1", "gpu-2"]
     assert on_offer(node, "share") == ["gpu-3-share-1-of-2", "gpu-3-share-2-of-2"]
-    assert "match" in wait_node_event(node, "gpus[2]")
+    assert "match" in node.wait_event("gpus[2]")
     node.wait_allocatable(2)
 
     namespace.create(claim_pod("share", request("share", SHARE)))
@@ -28,7 +28,7 @@ def test_rules_apply_live_to_both_apis_and_take_no_gpu_from_its_holder(make_gpus
 
     published = slice_versions(node)
     driver.write_config("gpus:\n  - shares: 2\n    exlude: true\n")
-    event = wait_node_event(node, "InvalidConfig")
+    event = node.wait_event("InvalidConfig")
     assert f"{driver.config_file}:3: gpus[0]: unknown key 'exlude'" in event
     assert "last good configuration" in event
     assert slice_versions(node) == published
@@ -58,7 +58,7 @@ def test_the_nodes_label_chooses_the_file(start_driver, node, tmp_path):
     choose("halves")
     wait_offer(node, "share", ["gpu-0-share-1-of-2", "gpu-0-share-2-of-2"])
     choose("thirds")
-    assert "Keys: 'default', 'halves'" in wait_node_event(node, "'thirds'")
+    assert "Keys: 'default', 'halves'" in node.wait_event("'thirds'")
     assert len(on_offer(node, "share")) == 2
     choose(None)
     wait_offer(node, "gpu", ["gpu-0"])

@@ -89,7 +89,8 @@ def test_kubelet_restarts_free_nothing_and_the_shim_comes_back(start_driver, clu
         wait_for(lambda n=registrations: len(driver.log_lines(event="offering an extended resource")) >= n)
 
     node.wait_allocatable(2)
-    assert (node.holders(), offered_to_claims(node)) == (records, ["gpu-0"])
+    offered = wait_for(lambda: offered_to_claims(node), "the slices, which kubelet deletes as it starts")
+    assert (node.holders(), offered) == (records, ["gpu-0"])
     assert namespace.gpus_in(namespace.run(locks.legacy_pod("later"))) == [0]
     assert (
         namespace.pod("kept")["status"]["containerStatuses"][0]["state"]

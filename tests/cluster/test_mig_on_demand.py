@@ -17,7 +17,6 @@ from tests.cluster.partitions import (
     shown,
     slice_versions,
     wait_all_put_back,
-    wait_node_event,
     wait_offer,
 )
 from tests.waiting import wait_for
@@ -35,7 +34,7 @@ def test_56_pods_fill_8_gpus_and_leave_them_whole(install_chart, namespace, node
 
     def start(wanted):
         report = "echo $(ls /dev/nvidia-caps) $(nvidia-smi -L | grep -o 'MIG-[^)]*'); exec sleep inf"
-        namespace.create(*(pod(name, templates=["small"], script=report) for name in wanted))
+        namespace.schedule_in_turn(pod(name, templates=["small"], script=report) for name in wanted)
         return [wait_for(lambda name=name: printed(name), f"{name} to print", 600, every=0.5) for name in wanted]
 
     def printed(name):
@@ -121,7 +120,7 @@ def test_refusals_of_the_hardware_leave_no_orphan_and_are_not_offered_again(make
     control.fail(gpus, "UNKNOWN", call="nvmlDeviceSetMigMode", gpu=1)
     namespace.create(claim_pod("whole"))
     assert "turn MIG mode off" in namespace.wait_event("whole", "FailedPrepare")
-    assert "gpu-1: MIG mode could not be turned off" in wait_node_event(node, "could not be turned off")
+    assert "gpu-1: MIG mode could not be turned off" in node.wait_event("could not be turned off")
     namespace.delete("whole")
     wait_offer(node, "gpu", ["gpu-0"])
 
@@ -153,7 +152,7 @@ def set_gates(cluster, *gates):
 @pytest.mark.cluster(version="1.33", gates=[], fresh=True)
 def test_the_offer_follows_the_control_planes_gates(cluster, start_driver, namespace, node):
     driver = start_driver("h100:16", DYNAMIC)
-    assert "`mig: dynamic` has no effect" in wait_node_event(node, "DRAPartitionableDevices")
+    assert "`mig: dynamic` has no effect" in node.wait_event("DRAPartitionableDevices")
     assert (len(on_offer(node, "gpu")), on_offer(node, "mig")) == (16, [])
 
     set_gates(cluster, *COUNTERS)
