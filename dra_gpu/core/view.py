@@ -6,6 +6,7 @@ from typing import Literal
 
 from dra_gpu.core.gpu.inventory import Fault, Inventory
 from dra_gpu.core.ledger.entries import Api, LedgerEntry
+from dra_gpu.core.withdrawal import Withdrawal
 
 # NVIDIA's CONSUMABLE_SHARES: shares that stand in for the whole GPU in the DeviceClass gpu.nvidia.com.
 Consumable = int | Literal["memory", "unlimited"]
@@ -57,12 +58,16 @@ class NodeView:
     faults: tuple[Fault, ...] = ()
     refused_modes: Mapping[str, bool] = field(default_factory=dict)  # by UUID: a MIG mode that it failed to switch to
     obstacles: tuple[Obstacle, ...] = ()
+    withdrawals: tuple[Withdrawal, ...] = ()
 
     def policy(self, gpu_uuid: str) -> GpuPolicy:
         return self.policies.get(gpu_uuid, GpuPolicy())
 
     def obstacle(self, kind: str, gpu_uuid: str) -> Obstacle | None:
         return next((each for each in self.obstacles if each.kind == kind and each.gpu_uuid in (None, gpu_uuid)), None)
+
+    def withdrawals_of(self, gpu_uuid: str) -> list[Withdrawal]:
+        return [each for each in self.withdrawals if each.gpu == gpu_uuid]
 
     def lacks_mps(self, gpu_uuid: str) -> Obstacle | None:
         return self.obstacle("no-mps", gpu_uuid)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from dra_gpu.daemon.config import ConfigReloader
+from dra_gpu.daemon.cordons import cordons
 from dra_gpu.daemon.deviceplugin.allocatable import AllocatableUpdater
 from dra_gpu.daemon.deviceplugin.allocator import Allocator
 from dra_gpu.daemon.deviceplugin.manager import DevicePluginManager
@@ -109,6 +110,7 @@ def build(
     )
     names = Names(folder, locks, lambda: (*nvidia.named_gpus(), *ledger.read()))
     state = NodeState(machine, hardware, ledger, names, specs, clock)
+    state.withdrawal_sources.append(partial(cordons, node))
     mps, injector = MpsControl(folder / "mps"), Injector(machine, hooks="none")
     configurator = DeviceConfigurator(machine, hardware, mps, injector, lambda: pods.by_uid or {})
     broker = Broker(ledger, locks, specs, configurator, lambda: state.runtime.knows_gids, notifier.notify_soon)

@@ -94,6 +94,7 @@ class LeftoverReporter:
         # While some GPU waits for a reset we may keep all closed, and only a pod's coming or going is worth a read.
         pause = LASTING_SECONDS if last and _is_unconfirmed(last) else READ_SECONDS
         is_due = last is None or last.use != use or (now >= last.at + pause and not _needs_care(snapshot))
+        is_due = is_due and not any(each.closes for each in snapshot.view.withdrawals_of(gpu.uuid))
         if is_due and all(fault.gpu_uuid != gpu.uuid or not fault.failed for fault in hardware.faults):
             read = self._read(snapshot, gpu.uuid, use, last if last and last.use == use else None, now)
             # Our changes are recorded before they are made, so one that the read may have seen shows here.
@@ -173,4 +174,5 @@ def _is_unconfirmed(read: _Read) -> bool:
 
 
 def _needs_care(snapshot: NodeSnapshot) -> bool:
-    return bool(snapshot.hardware.faults or snapshot.hardware.warnings)
+    is_closing = any(each.closes for each in snapshot.view.withdrawals)
+    return bool(snapshot.hardware.faults or snapshot.hardware.warnings or is_closing)

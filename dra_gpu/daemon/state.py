@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -22,6 +22,7 @@ from dra_gpu.core.obstacles import ObstacleReport, obstacle_reports
 from dra_gpu.core.resourceslice import devices
 from dra_gpu.core.resourceslice.allocatable import Device
 from dra_gpu.core.view import Features, GpuPolicy, NodeView, Obstacle
+from dra_gpu.core.withdrawal import Withdrawal, by_uuid
 from dra_gpu.node.cdi.spec_store import CdiSpecStore
 from dra_gpu.node.deadline import finishes_within, in_background
 from dra_gpu.node.gpu.hardware import Hardware, HardwareState
@@ -108,6 +109,8 @@ class NodeState:
         self.runtime = RuntimeSupport()
         self.queue = Queue()
         self.node_faults: Mapping[str, str] = {}  # by kind: why healthy GPUs take no new pods
+        # Filled by `build`. Each is asked at every snapshot, so it must be quick, and must not take a snapshot itself.
+        self.withdrawal_sources: list[Callable[[], Iterable[Withdrawal]]] = []
         self.refused_modes: Mapping[str, bool] = {}
         self.obstacles: tuple[Obstacle, ...] = ()
         self.other_driver: str | None = None  # the message, while another DRA driver serves gpu.nvidia.com
@@ -138,9 +141,9 @@ class NodeState:
             if hardware is None or config is None or features is None:
                 return None
             checked = node_faults, refused_modes, obstacles = self.node_faults, self.refused_modes, self.obstacles
-            queue = self.queue
+            queue, withdrawals = self.queue, [each for source in self.withdrawal_sources for each in source()]
             released = self._releases.recent(entries, self._clock.monotonic()) if config.legacy_mode == "shim" else ()
-            inputs = (before, hardware, entries, released, config, features, runtime, checked, queue)
+            inputs = (before, hardware, entries, released, config, features, runtime, checked, queue, withdrawals)
             if self._last is None or self._last[0] != inputs:
                 lost = () if self._ledger.is_complete() else self._specs.copies({entry.id for entry in entries})
                 known = (*before, *entries, *lost)
@@ -148,7 +151,8 @@ class NodeState:
                 numbers = self._names.numbers(inventory.gpus)
                 by_gpu, warnings = self._policies_for(config, inventory, numbers)
                 faults = hardware.faults + _on_every_gpu(inventory, node_faults)
-                view = NodeView(inventory, numbers, by_gpu, entries, faults, refused_modes, obstacles)
+                withdrawn = by_uuid(withdrawals, inventory, numbers)
+                view = NodeView(inventory, numbers, by_gpu, entries, faults, refused_modes, obstacles, withdrawn)
                 cooled_at = self._releases.next_cooled_at if released else math.inf
                 snapshot = NodeSnapshot(view, config, features, runtime, hardware, warnings, queue, released, cooled_at)
                 self._last = (inputs, snapshot)

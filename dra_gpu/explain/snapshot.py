@@ -42,6 +42,7 @@ REPORT = {
             "unpublished": UNPUBLISHED,
             "memorySlices": range(65),
             "faults": [{"kind!": str, "message!": str}],
+            "withdrawals": [{"kind!": str, "message!": str, "order": str}],
             "held": [
                 {
                     "type!": str,

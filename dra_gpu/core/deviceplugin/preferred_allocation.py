@@ -63,7 +63,8 @@ def _tiers(view: NodeView, devices: list[LegacyDevice]) -> dict[str, int]:
 
     def tier(device: LegacyDevice) -> int:
         claims = claimed.get(device.ref.gpu_uuid)
-        if not device.healthy or device.retired or (claims and any(map(device.ref.overlaps, claims))):
+        is_claimed = claims and any(map(device.ref.overlaps, claims))
+        if not device.healthy or device.retired or device.withdrawn or is_claimed:
             return WITHDRAWN
         return STILL_HELD if device.id in held else FREE
 

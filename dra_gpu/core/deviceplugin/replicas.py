@@ -22,6 +22,7 @@ class LegacyDevice:
     retired: bool = False  # no longer in the configuration, and listed only for the pod that holds it
     claimed: bool = False  # unhealthy only because a claim holds it
     lacks_mps: bool = False  # unhealthy only until MPS works
+    withdrawn: bool = False  # off offer on purpose, and healthy only while a pod uses it
 
     @property
     def parent(self) -> Parent:
@@ -42,15 +43,17 @@ class Replicas:
                 for each, ref in zip(ids, refs, strict=True)
             }
         self.first = next(iter(self.devices.values()))
-        self._unhealthy: dict[tuple[bool, bool], Mapping[str, LegacyDevice]] = {}
+        self._unhealthy: dict[tuple[bool, ...], Mapping[str, LegacyDevice]] = {}
 
-    def unhealthy(self, claimed: bool = False, lacks_mps: bool = False) -> Mapping[str, LegacyDevice]:
-        if (claimed, lacks_mps) not in self._unhealthy:
-            self._unhealthy[claimed, lacks_mps] = {
-                each.id: LegacyDevice(each.id, each.ref, each.numa_node, False, each.sharing, False, claimed, lacks_mps)
+    def unhealthy(
+        self, claimed: bool = False, lacks_mps: bool = False, withdrawn: bool = False
+    ) -> Mapping[str, LegacyDevice]:
+        if (why := (claimed, lacks_mps, withdrawn)) not in self._unhealthy:
+            self._unhealthy[why] = {
+                each.id: LegacyDevice(each.id, each.ref, each.numa_node, False, each.sharing, False, *why)
                 for each in self.devices.values()
             }
-        return self._unhealthy[claimed, lacks_mps]
+        return self._unhealthy[why]
 
     def include(self, group: GrantGroup) -> bool:
         """Whether these IDs would be granted just like that now."""

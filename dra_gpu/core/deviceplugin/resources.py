@@ -41,6 +41,10 @@ class LegacyResource:
         """The unhealthy ones that a pod could wait for."""
         return frozenset(device.id for device in self.devices if device.claimed or device.lacks_mps)
 
+    @functools.cached_property
+    def withdrawn_ids(self) -> frozenset[str]:
+        return frozenset(device.id for device in self.devices if device.withdrawn)
+
 
 def legacy_resources(view: NodeView, config: Config) -> tuple[LegacyResource, ...]:
     if config.legacy_mode != "shim":
@@ -161,6 +165,7 @@ class _Health:
     def __init__(self, view: NodeView, grants: _Grants) -> None:
         self._faults, self._grants = view.faults, grants
         gpus = view.inventory.gpus
+        self._withdrawn = {each.gpu for each in view.withdrawals}
         self._without_mps = {gpu.uuid for gpu in gpus if view.lacks_mps(gpu.uuid)}
         self._without_injection = {gpu.uuid for gpu in gpus if view.obstacle("no-injection", gpu.uuid)}
         self._present = {(planned.gpu.uuid, planned.ref.partition) for gpu in gpus for planned in mig_devices(gpu)}
@@ -185,8 +190,9 @@ class _Health:
             return replicas.unhealthy()
         if (unused := self._if_unused(first)).healthy:
             return replicas.devices
-        in_use = {each: listed[each] for each in self._grants.in_use[resource] & replicas.devices.keys()}
-        return {**replicas.unhealthy(unused.claimed, unused.lacks_mps), **in_use}
+        ids = self._grants.in_use[resource] & replicas.devices.keys()
+        in_use = {each: self._if_in_use(listed[each]) for each in ids}
+        return {**replicas.unhealthy(unused.claimed, unused.lacks_mps, unused.withdrawn), **in_use}
 
     def checked(self, resource: str, device: LegacyDevice) -> LegacyDevice:
         """Call it once for each device. The first free replicas get the room that those in use leave."""
@@ -195,7 +201,7 @@ class _Health:
             return replace(device, healthy=False)
         # The scheduler counts the pod that uses an ID, so taking the ID away would count it twice.
         if device.id in self._grants.in_use[resource]:
-            return device
+            return self._if_in_use(device)
         if parent not in self._counted:
             self._counted[parent] = self._grants.count_in_use(parent)
         if (share and self._counted[parent] >= share.total) or self._grants.rule_out(resource, device):
@@ -206,10 +212,15 @@ class _Health:
     def _is_out_of_service(self, device: LegacyDevice) -> bool:
         return device.parent not in self._present or any(map(device.ref.is_hit_by, self._faults))
 
+    def _if_in_use(self, device: LegacyDevice) -> LegacyDevice:
+        return replace(device, withdrawn=True) if device.ref.gpu_uuid in self._withdrawn else device
+
     def _if_unused(self, device: LegacyDevice) -> LegacyDevice:
         ref = device.ref
         if ref.gpu_uuid in self._without_injection:
             return replace(device, healthy=False)
+        if ref.gpu_uuid in self._withdrawn:
+            return replace(device, healthy=False, withdrawn=True)
         if device.sharing.mps and ref.gpu_uuid in self._without_mps:
             return replace(device, healthy=False, lacks_mps=True)
         is_claimed = any(map(ref.overlaps, self._claimed[ref.gpu_uuid]))

@@ -93,4 +93,9 @@ def _gpu(gpu: Gpu, view: NodeView, waiting: set[str]) -> dict[str, object]:
             {"kind": fault.kind, "message": fault.message} for fault in view.faults if fault.gpu_uuid == gpu.uuid
         ],
         "held": held,
-    }
+    } | _withdrawn(gpu, view)
+
+
+def _withdrawn(gpu: Gpu, view: NodeView) -> dict[str, object]:
+    found = [{"kind": w.kind, "message": w.message, "order": w.order} for w in view.withdrawals_of(gpu.uuid)]
+    return {"withdrawals": found} if found else {}

@@ -77,7 +77,7 @@ def may_wait_for(claim: LedgerEntry, newcomers: Sequence[Pod], pods: Mapping[str
 
 
 class GracePeriod:
-    """IDs that claims have taken or that have lost MPS, but that stay Healthy for legacy pods which are already bound.
+    """IDs that were just claimed, withdrawn or left without MPS, but stay Healthy for legacy pods that are bound.
 
     Without a Healthy ID kubelet fails such a pod at once. With one it calls Allocate, and we decide.
     """
@@ -98,13 +98,16 @@ class GracePeriod:
         """`resource` with those IDs Healthy. `shown` is the Node's allocatable, which the scheduler goes by."""
         healthy, claimed = resource.healthy_ids, resource.awaitable_ids
         demand = sum(dict(pod.legacy_counts).get(resource.name, 0) for pod in awaiting_admission(entries, pods))
-        just_taken, self._free = self._free & claimed, healthy
+        # A withdrawn ID gets this grace only if it was free, so it never passes from its last holder to another pod.
+        withdrawn = resource.withdrawn_ids
+        taken = claimed | (withdrawn - healthy) if withdrawn else claimed
+        just_taken, self._free = self._free & taken, healthy - withdrawn if withdrawn else healthy
         if just_taken or demand or shown > len(healthy):
             self._grace_ends_at = now + BINDING_SECONDS
         self._taken_at = {
             device_id: at
             for device_id, at in (self._taken_at | dict.fromkeys(just_taken, now)).items()
-            if device_id in claimed and now < min(self._grace_ends_at, at + LONGEST_GRACE_SECONDS)
+            if device_id in taken and now < min(self._grace_ends_at, at + LONGEST_GRACE_SECONDS)
         }
         in_use = {
             grant.device

@@ -16,7 +16,7 @@ HELD, MIG_MODE = "held", "mig-mode"
 
 @dataclass(frozen=True)
 class Taint:
-    kind: str  # a fault's or an obstacle's kind, HELD or MIG_MODE
+    kind: str  # the kind of a fault, withdrawal or obstacle, HELD or MIG_MODE
     value: str = ""
     failed: bool = False  # only then may it evict
 
@@ -38,7 +38,8 @@ def device_taints(view: NodeView, parents: Sequence[AllocatableDevices]) -> dict
         faults.sort(key=lambda fault: (not fault.failed, fault.kind, fault.xid or 0))
         refused_mode = view.refused_modes.get(uuid)
         no_mps = view.lacks_mps(uuid) if parent.policy.enforce_mps else None
-        if not (held or faults or no_room or no_mps or refused_mode is not None):
+        withdrawn = {each.kind: Taint(each.kind) for each in view.withdrawals_of(uuid)}
+        if not (held or faults or withdrawn or no_room or no_mps or refused_mode is not None):
             continue
         for device in parent.devices:
             taints: dict[str, Taint] = {}
@@ -46,6 +47,7 @@ def device_taints(view: NodeView, parents: Sequence[AllocatableDevices]) -> dict
                 if device.ref.is_hit_by(fault):
                     value = str(fault.xid) if fault.kind == "xid" and fault.xid is not None else ""
                     taints.setdefault(fault.kind, Taint(fault.kind, value, fault.failed))
+            taints |= withdrawn
             if no_mps and device.ref.share:
                 taints[no_mps.kind] = Taint(no_mps.kind)
             is_free = device.ref.fits(held) and _within_limits(parent, device, held)

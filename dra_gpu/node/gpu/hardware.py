@@ -98,7 +98,7 @@ class Hardware:
     def keep_closed(self, gpu_uuids: frozenset[str], *, cordoned: bool = False) -> None:
         """Set which GPUs to keep closed. It takes effect shortly, and their XIDs are missed while it lasts.
 
-        If the NVIDIA driver opens all GPUs or none, they are closed only on a cordoned node, or if they are all.
+        If the NVIDIA driver opens all GPUs or none, they are closed only under a cordon, or if they are all.
         """
         if (unneeded := Unneeded(gpu_uuids, cordoned)) != self._supervisor.unneeded:
             self._supervisor.unneeded = unneeded

@@ -1,0 +1,81 @@
+"""GPUs that are off offer on purpose: no new pod gets them, and nothing treats them as failed."""
+
+import json
+
+import pytest
+
+from dra_gpu.core.kube.node_status import ANNOTATION
+from dra_gpu.core.kube.orders import CORDON, Order
+from dra_gpu.core.ledger.race import LONGEST_GRACE_SECONDS
+from dra_gpu.core.withdrawal import Withdrawal
+from dra_gpu.sim import control
+from tests.simulated_hardware import OPENS_ALL, OPENS_EACH
+from tests.unit.daemon.test_shim import counts, serving, until_listed
+from tests.waiting import wait_for
+
+
+def cordon(node, gpu, reason="fan"):
+    order = Order(CORDON, gpu, reason, "first")
+    node.cluster.node["metadata"]["annotations"][order.key] = order.value
+
+
+def reported(node, minor):
+    node.run("labels")
+    return json.loads(node.cluster.node["metadata"]["annotations"][ANNOTATION])["gpus"][minor]
+
+
+def test_a_cordoned_gpu_is_in_no_slice_or_list_from_the_start_and_is_not_a_fault(node):
+    node.cluster.dropped_fields = {"taints"}
+    cordon(node, node.rig.uuids[0])
+    daemon = node.start(evict=True)
+    node.run("slices", "health events")
+    until_listed(node, 1)
+    assert list(node.cluster.devices()) == ["gpu-1"] and len(node.kubelet.lists["nvidia.com/gpu"]) == 1
+    assert reported(node, 0)["withdrawals"] == [{"kind": "gpu-cordoned", "message": "fan", "order": "first"}]
+    assert reported(node, 0)["faults"] == [] and "withdrawals" not in reported(node, 1)
+    assert daemon.state.problems() == [] and "GPUUnhealthy" not in daemon.events
+    assert daemon.state.require().view.faults == ()
+
+
+def test_each_writer_withdraws_for_itself_and_never_evicts(node):
+    daemon, own = node.start(evict=True), [Withdrawal(None, "upgrade", "the driver is being replaced")]
+    daemon.state.withdrawal_sources.append(lambda: own)
+    cordon(node, "gpu-1")
+
+    def taints():
+        node.run("slices")
+        return {
+            name: [tuple(t.values())[:2] for t in d.get("taints", ())] for name, d in node.cluster.devices().items()
+        }
+
+    cordoned, upgrade = ("gpu.nvidia.com/gpu-cordoned", "NoSchedule"), ("gpu.nvidia.com/upgrade", "NoSchedule")
+    assert taints() == {"gpu-0": [upgrade], "gpu-1": [cordoned, upgrade]}
+    own.clear()
+    assert taints() == {"gpu-0": [], "gpu-1": [cordoned]}
+
+
+def test_pods_that_were_bound_just_before_a_cordon_still_start(node):
+    daemon = serving(node)
+    cordon(node, "gpu-0"), cordon(node, "gpu-1")
+    node.run("shim", "allocatable")
+    assert counts(node) == ("2", "0") and len(node.kubelet.healthy()) == 2
+    assert node.claim("gpu-0").cdi_names
+    node.run("queue", "rescheduling")
+    assert daemon.state.queue.waiters == ()
+    node.clock.sleep(LONGEST_GRACE_SECONDS)
+    until_listed(node)
+
+
+@pytest.mark.parametrize(("version", "other_is_open"), [(OPENS_ALL, False), (OPENS_EACH, True)])
+def test_a_withdrawn_gpu_is_closed_once_it_is_idle(node, version, other_is_open):
+    control.upgrade_driver(node.rig.sim, version)
+    node.rig.stop()
+    node.rig.start()
+    node.start()
+    pod, _ = node.claim("gpu-0"), node.claim("gpu-1")
+    cordon(node, "gpu-0")
+    node.run("gpu handles")
+    node.rig.until_watched(0)
+    node.end(pod)
+    node.run("gpu handles")
+    wait_for(lambda: [control.attached(node.rig.sim, minor) for minor in (0, 1)] == [False, other_is_open])
