@@ -10,6 +10,8 @@ from dra_gpu.core.withdrawal import Withdrawal
 
 # NVIDIA's CONSUMABLE_SHARES: shares that stand in for the whole GPU in the DeviceClass gpu.nvidia.com.
 Consumable = int | Literal["memory", "unlimited"]
+# Who makes a GPU's partitions: the administrator, each claim, or the Node label nvidia.com/mig.config.
+MigMode = Literal["static", "dynamic", "label"]
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class GpuPolicy:
 
     exclude: bool = False
     apis: frozenset[Api] = frozenset(("dra", "legacy"))
-    mig: Literal["static", "dynamic"] = "static"
+    mig: MigMode = "static"
     shares: int | Literal["memory"] | None = None
     enforce_mps: bool = False
     consumable: Consumable | None = None  # only where the rule has no `shares`

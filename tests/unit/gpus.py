@@ -38,6 +38,8 @@ def gpu(model_name="h100", number=0, **changes):
         module_id=models.MODULE_IDS[number % 8] if model.sxm else 1,
         nvswitch_links=model.nvlinks if model.sxm else 0,
         mig=Mig(False, False, model.architecture >= models.HOPPER, profiles) if profiles else None,
+        pci_id=model.pci_device << 16 | 0x10DE,
+        pci_subsystem_id=model.pci_subsystem << 16 | 0x10DE,
     )
     return replace(described, **changes)
 

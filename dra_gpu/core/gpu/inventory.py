@@ -91,6 +91,8 @@ class Gpu:
     clique: str | None = None  # <cluster UUID>.<clique ID>
     vgpu_guest: bool = False
     mig: Mig | None = None
+    pci_id: int | None = None  # the device's ID and then the vendor's, as in 0x233010DE
+    pci_subsystem_id: int | None = None
 
     def __hash__(self) -> int:
         return hash(self.uuid)  # the mappings above have no hash

@@ -51,7 +51,7 @@ def total_engines(profiles: Sequence[MigProfile]) -> dict[str, int]:
 
 def free_placements(mig: Mig) -> FreePlacements:
     """For a GPU that lists some profiles."""
-    limits = _limits(mig.profiles, [instance.profile_id for instance in mig.instances])
+    limits = limits_of(mig.profiles, [instance.profile_id for instance in mig.instances])
     slots = tuple(
         (profile, placement)
         for profile in mig.profiles
@@ -62,7 +62,7 @@ def free_placements(mig: Mig) -> FreePlacements:
     return FreePlacements(slots, _slices_with_counters(slots), _necessary_limits(limits, slots))
 
 
-def _limits(profiles: Sequence[MigProfile], taken: Sequence[int]) -> list[Limit]:
+def limits_of(profiles: Sequence[MigProfile], taken: Sequence[int] = ()) -> list[Limit]:
     """Engines come last, so that one limit on an engine is kept in place of several equivalent ones on profiles."""
     full = [Limit(f"profile-{profile.id}", profile.max_instances, {profile.id: 1}) for profile in profiles]
     for name, total in total_engines(profiles).items():

@@ -118,9 +118,9 @@ class Hardware:
         """Only where no reset is needed. Idempotent, and a failure leaves no pending mode behind."""
         return self._change(f"turn MIG mode {'on' if enabled else 'off'} for", "set_mig_mode", gpu_uuid, enabled)
 
-    def create_partition(self, gpu_uuid: str, partition: Partition) -> Gpu:
-        """Idempotent: it completes a GPU instance that lacks its compute instance."""
-        return self._change(f"create {_named(partition)} on", "create_partition", gpu_uuid, partition)
+    def create_partition(self, gpu_uuid: str, partition: Partition, compute_slices: tuple[int, ...] = ()) -> Gpu:
+        """Idempotent: it completes a GPU instance that lacks compute instances. By default one of those fills it."""
+        return self._change(f"create {_named(partition)} on", "create_partition", gpu_uuid, partition, compute_slices)
 
     def destroy_partition(self, gpu_uuid: str, partition: Partition) -> Gpu:
         """Destroy the GPU instance of that profile in that place, if there is one."""

@@ -77,6 +77,8 @@ def identify(handle: Any, gpu_uuid: str, index: int) -> Gpu:
         minor=read_minor(handle),
         product_name=unless(UNSUPPORTED, "nvmlDeviceGetName", handle) or "Unknown",
         pci_bus_id=sysfs_bus_id(pci.busId) if pci else None,
+        pci_id=pci.pciDeviceId if pci else None,
+        pci_subsystem_id=pci.pciSubSystemId if pci else None,
     )
 
 

@@ -3,7 +3,8 @@
 import contextlib
 import ctypes
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pynvml
@@ -63,6 +64,21 @@ def create(handle: Any, profile: MigProfile, placement: Placement) -> Any:
             call("nvmlGpuInstanceDestroy", instance)
         raise
     return instance
+
+
+def create_split(handle: Any, profile: MigProfile, placement: Placement, compute_slices: Sequence[int]) -> None:
+    """A GPU instance with smaller compute instances, of which it makes those that are missing."""
+    place = pynvml.c_nvmlGpuInstancePlacement_t(placement.start, placement.size)
+    found = find(handle, profile, placement)
+    function = "nvmlDeviceCreateGpuInstanceWithPlacement"
+    instance = found[0] if found else call(function, handle, profile.id, ctypes.byref(place))
+    missing = Counter(compute_slices) - Counter(slices for _, slices in compute_instances(instance, profile) or ())
+    for slices in sorted(missing.elements(), reverse=True):
+        sized = [info for info in compute_profiles(instance, profile) if info.sliceCount == slices]
+        if not sized:
+            raise CallError("error", f"the NVIDIA driver has no compute instance {slices}c.{profile.name}")
+        # Of two with as many slices, the wider one may leave no room for the others.
+        call("nvmlGpuInstanceCreateComputeInstance", instance, max(sized, key=lambda info: info.instanceCount).id)
 
 
 def destroy(handle: Any, profile: MigProfile, placement: Placement, timeout: float) -> None:

@@ -5,7 +5,7 @@ import itertools
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,7 @@ class Session:
             case "set_mig_mode":
                 self._set_mig_mode(board, *arguments)
             case "create_partition":
-                self._create(board, decode(Partition, arguments[0]))
+                self._create(board, decode(Partition, arguments[0]), *arguments[1:])
             case "destroy_partition":
                 self._destroy(board, decode(Partition, arguments[0]))
             case "compute_mode":
@@ -133,12 +133,16 @@ class Session:
                 if watcher:
                     self._watchers[board.uuid] = Watcher(board, self._limits.poll)
 
-    def _create(self, board: Board, partition: Partition) -> None:
+    def _create(self, board: Board, partition: Partition, compute_slices: Sequence[int] = ()) -> None:
         with _changing(board):
             profile = board.profile(partition)
             if profile is None:
                 raise CallError("error", "MIG mode is off")
-            board.report_created(profile, mig_changes.create(board.new_handle(), profile, partition.placement))
+            if any(slices < profile.compute_slices for slices in compute_slices):
+                mig_changes.create_split(board.new_handle(), profile, partition.placement, compute_slices)
+                board.current()
+            else:
+                board.report_created(profile, mig_changes.create(board.new_handle(), profile, partition.placement))
 
     def _destroy(self, board: Board, partition: Partition) -> None:
         with _changing(board):
