@@ -91,6 +91,7 @@ class Gpu:
     clique: str | None = None  # <cluster UUID>.<clique ID>
     vgpu_guest: bool = False
     mig: Mig | None = None
+    reserved_bytes: int | None = None  # the part of its memory that the NVIDIA driver and the firmware keep
     pci_id: int | None = None  # the device's ID and then the vendor's, as in 0x233010DE
     pci_subsystem_id: int | None = None
 

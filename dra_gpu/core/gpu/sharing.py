@@ -27,6 +27,7 @@ class Sharing:
 
     time_slice: TimeSlice | None = None
     mps: Mps | None = None
+    cgroup: bool = False  # the NVIDIA driver holds each container to the memory of its shares
 
 
 def daemon_name(prefix: str, *identity: str) -> str:
