@@ -8,6 +8,7 @@ from dra_gpu.daemon.config import ConfigReloader
 from dra_gpu.daemon.cordons import cordons
 from dra_gpu.daemon.deviceplugin.allocatable import AllocatableUpdater
 from dra_gpu.daemon.deviceplugin.allocator import Allocator
+from dra_gpu.daemon.deviceplugin.drain import ShimDrain
 from dra_gpu.daemon.deviceplugin.manager import DevicePluginManager
 from dra_gpu.daemon.deviceplugin.pods import LegacyPods
 from dra_gpu.daemon.dra.allocations import AllocationReader
@@ -156,10 +157,22 @@ def build(
 
     # The shim.
     allocator = Allocator(state, broker, configurator, pods, metrics, clock, lambda: rescheduler.may_delete)
-    allocatable = AllocatableUpdater(state, node, pods, ledger, checkpoint, pod_resources, notifier, clock)
+    allocatable = AllocatableUpdater(state, node, ledger, checkpoint, pod_resources, notifier, clock)
+    drain = ShimDrain(allocatable, node, pods, ledger, clock)
     plugin_folder, specs_in_place = settings.device_plugin_folder, entries.specs_are_in_place
     shim = DevicePluginManager(
-        state, ledger, node, pods, instance, allocator, allocatable, plugin_folder, specs_in_place, notifier, clock
+        state,
+        ledger,
+        node,
+        pods,
+        instance,
+        allocator,
+        allocatable,
+        drain,
+        plugin_folder,
+        specs_in_place,
+        notifier,
+        clock,
     )
     legacy_pods = LegacyPods(state, ledger, broker, pods, liveness, checkpoint, pod_resources, events, metrics, clock)
 

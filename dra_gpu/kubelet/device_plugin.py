@@ -46,7 +46,7 @@ class DevicePlugin:
         self._kubelet_signature = signature(self._kubelet)
         self._resource, self._list = resource, _device_list(resource)
         self._feed = Feed(self._list)
-        self._streaming, self._ended, self._mutex = False, False, threading.Lock()
+        self._streaming, self._ended, self._unhealthy, self._mutex = False, False, False, threading.Lock()
         methods = {
             "GetDevicePluginOptions": lambda request: OPTIONS,
             "ListAndWatch": self._list_and_watch,
@@ -74,9 +74,16 @@ class DevicePlugin:
     def offer(self, resource: LegacyResource) -> None:
         with self._mutex:
             if resource != self._resource:
-                self._list = _device_list(resource)
+                self._list = _device_list(resource, self._unhealthy)
                 self._feed.send(self._list)
             self._resource = resource
+
+    def mark_unhealthy(self, unhealthy: bool) -> None:
+        """Lists every ID as Unhealthy, or again as it was offered."""
+        with self._mutex:
+            if unhealthy != self._unhealthy:
+                self._unhealthy, self._list = unhealthy, _device_list(self._resource, unhealthy)
+                self._feed.send(self._list)
 
     def repeat(self) -> None:
         """Send the list again. Kubelet marks every ID unhealthy when an earlier plugin's stream ends, however late."""
@@ -117,10 +124,12 @@ class DevicePlugin:
         return api.AllocateResponse(container_responses=map(_container_response, answers))
 
 
-def _device_list(resource: LegacyResource) -> api.ListAndWatchResponse:
+def _device_list(resource: LegacyResource, unhealthy: bool = False) -> api.ListAndWatchResponse:
     response = api.ListAndWatchResponse()
     for device in resource.devices:
-        entry = response.devices.add(ID=device.id, health="Healthy" if device.healthy else "Unhealthy")
+        entry = response.devices.add(
+            ID=device.id, health="Healthy" if device.healthy and not unhealthy else "Unhealthy"
+        )
         if device.numa_node is not None:
             entry.topology.nodes.add(ID=device.numa_node)
     return response

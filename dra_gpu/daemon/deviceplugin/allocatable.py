@@ -1,14 +1,12 @@
 """Patches the Node's allocatable devices at once. Kubelet does so only every 10 s, and pods fail in between."""
 
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import structlog
 
 from dra_gpu.core.deviceplugin.allocatable import (
-    allocatable_count,
     allocatable_edits,
     leftover_resources,
 )
@@ -16,9 +14,8 @@ from dra_gpu.core.deviceplugin.plan import GPU_RESOURCE
 from dra_gpu.core.deviceplugin.resources import LegacyResource
 from dra_gpu.core.errors import DraGpuError, TemporaryError
 from dra_gpu.core.kube.objects import Node
-from dra_gpu.core.ledger.race import BINDING_SECONDS, awaiting_admission
 from dra_gpu.daemon.state import NodeState
-from dra_gpu.kube.objects import NodeInformer, PodInformer
+from dra_gpu.kube.objects import NodeInformer
 from dra_gpu.kubelet.checkpoint import CheckpointReader
 from dra_gpu.kubelet.pod_resources import healthy_ids, ids_in_use
 from dra_gpu.node.ledger.store import Ledger
@@ -29,15 +26,12 @@ log = structlog.get_logger()
 # Kubelet is asked at this interval whether it has the new device list. After so many tries the list is sent again.
 CONFIRM_PAUSE, CONFIRM_TRIES = 0.05, 20
 LEFTOVER_PAUSE = REPEAT_SECONDS = 5.0
-# The longest that pods on their way, or a slow API server, may delay the shim's exit.
-CLOSING_SECONDS = 3.0
 
 
 @dataclass
 class AllocatableUpdater:
     _state: NodeState
     _node: NodeInformer
-    _pods: PodInformer
     _ledger: Ledger
     _checkpoint: CheckpointReader
     _pod_resources_socket: Path
@@ -77,27 +71,8 @@ class AllocatableUpdater:
             resend_lists()
         return CONFIRM_PAUSE if self._unconfirmed < 2 * CONFIRM_TRIES else 1.0
 
-    def close(self) -> None:
-        """Sets allocatable to 0, and waits for the pods that the scheduler has already bound."""
-        names, deadline = list(self._listed), self._clock.monotonic() + CLOSING_SECONDS
-        self.set_desired({})
-        closing = threading.Thread(target=self._hold_at_zero, args=(names, deadline), name="closing", daemon=True)
-        closing.start()
-        closing.join(CLOSING_SECONDS)
-
-    def _hold_at_zero(self, names: list[str], deadline: float) -> None:
-        drained_at = self._clock.monotonic() + BINDING_SECONDS
-        while self._clock.monotonic() < min(drained_at, deadline) and (node := self._node.get()):
-            nonzero = {name: "0" for name in names if allocatable_count(node, name)}
-            try:
-                if nonzero:
-                    self._patch({}, nonzero)
-                if nonzero or awaiting_admission(self._ledger.read(), self._pods.by_uid or {}):
-                    drained_at = self._clock.monotonic() + BINDING_SECONDS
-            except DraGpuError as error:
-                log.warning("cannot warn the scheduler that the shim stops", error=str(error))
-                return
-            self._clock.sleep(CONFIRM_PAUSE)
+    def set_to_zero(self, resources: Iterable[str]) -> None:
+        self._patch({}, dict.fromkeys(resources, "0"))
 
     def _confirmed(self, listed: Mapping[str, LegacyResource]) -> set[str]:
         try:

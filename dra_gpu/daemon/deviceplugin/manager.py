@@ -16,6 +16,7 @@ from dra_gpu.core.errors import TemporaryError
 from dra_gpu.core.ledger.race import GracePeriod, ending_holders, view_for_next_pods
 from dra_gpu.daemon.deviceplugin.allocatable import AllocatableUpdater
 from dra_gpu.daemon.deviceplugin.allocator import Allocator
+from dra_gpu.daemon.deviceplugin.drain import ShimDrain
 from dra_gpu.daemon.instance import Instance
 from dra_gpu.daemon.state import OTHER_PLUGIN, NodeSnapshot, NodeState
 from dra_gpu.kube.objects import NodeInformer, PodInformer
@@ -39,6 +40,7 @@ class DevicePluginManager:
     _instance: Instance
     _allocator: Allocator
     _allocatable: AllocatableUpdater
+    _drain: ShimDrain
     _folder: Path
     _specs_in_place: Callable[[], bool]
     _notifier: Notifier
@@ -92,7 +94,7 @@ class DevicePluginManager:
     def drain(self) -> None:
         """Stops without failing a pod: allocatable goes to 0 first, and pods that are already bound are served."""
         if self._plugins:
-            self._allocatable.close()
+            self._drain.run(dict(self._plugins))
         self.stop()
 
     def stop(self) -> None:

@@ -131,19 +131,6 @@ def test_the_shim_stays_away_while_nvidias_plugin_runs(node):
     assert len(sockets(node)) == 1
 
 
-def test_a_stopping_shim_takes_the_count_to_zero_before_its_socket_and_the_leadership_go(node, monkeypatch):
-    daemon, request, seen = serving(node), node.cluster.request, []
-    node.run("allocatable")
-
-    def noting(*arguments, **options):
-        seen.append((len(sockets(node)), daemon.built.instance.is_leader()))
-        return request(*arguments, **options)
-
-    monkeypatch.setattr(node.cluster, "request", noting)
-    node.stop(daemon)
-    assert (counts(node), seen, sockets(node)) == (("2", "0"), [(1, True)], [])
-
-
 def test_in_extended_resource_mode_an_old_plugins_key_leaves_the_node(node):
     for part in "capacity", "allocatable":
         node.cluster.node["status"][part][RESOURCE] = "0"

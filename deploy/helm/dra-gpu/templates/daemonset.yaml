@@ -73,8 +73,8 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ include "dra-gpu.serviceAccount" . | quote }}
-      # Kubelet gives a call 45 s, and dra-gpu finishes those in flight before it exits.
-      terminationGracePeriodSeconds: 50
+      # dra-gpu serves legacy pods on their way for up to 15 s, and then finishes calls in flight, which get 45 s.
+      terminationGracePeriodSeconds: 65
       {{- if $v.hostPID }}
       # The NVIDIA driver lists only the GPU processes that have a PID in the caller's namespace.
       hostPID: true
