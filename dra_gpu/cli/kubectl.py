@@ -1,11 +1,11 @@
-"""The kubectl plugin: `kubectl gpu explain`, `status` and `convert`."""
+"""The kubectl plugin, `kubectl gpu`: the commands that need no shell on a node."""
 
 import sys
 
 import click
 from click.shell_completion import ShellComplete
 
-from dra_gpu.cli import convert, explain, status
+from dra_gpu.cli import convert, cordon, drain, explain, status, uncordon
 from dra_gpu.core.errors import DraGpuError, InputError
 
 NAME = "kubectl gpu"
@@ -14,12 +14,12 @@ OFFER_FILES, NO_FILES = ":0", ":4"
 
 
 @click.group(
-    commands=[explain.command, status.command, convert.command],
+    commands=[explain.command, status.command, convert.command, cordon.command, uncordon.command, drain.command],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="dra-gpu")
 def group() -> None:
-    """See who holds the cluster's GPUs, and why a pod waits for one."""
+    """See who holds the cluster's GPUs and why a pod waits for one, and take GPUs out for maintenance."""
 
 
 def main() -> None:

@@ -37,6 +37,7 @@ from dra_gpu.daemon.obstacles import ObstacleChecks
 from dra_gpu.daemon.readiness import Readiness
 from dra_gpu.daemon.settings import Settings
 from dra_gpu.daemon.state import NodeState
+from dra_gpu.daemon.withdrawals import WithdrawalCheck
 from dra_gpu.kube.client import Client
 from dra_gpu.kube.configuration import uses_service_account
 from dra_gpu.kube.events import EventRecorder
@@ -201,6 +202,7 @@ def build(
     ]
     leftovers = LeftoverReporter(state, node, pods, machine, hardware, folder / "mps", events, clock)
     label = partial(label_node, state, node, machine, in_pod=uses_service_account(settings.kubeconfig))
+    withdrawals = WithdrawalCheck(state, publisher, pod_resources, notifier, clock)
     poll, watch = (partial(Reconciler, notifier=notifier, interval=seconds) for seconds in (TICK, RESYNC))
     reconcilers = [
         poll([node_step, as_leader("foreign specs", foreign_specs.reconcile)]),
@@ -215,7 +217,7 @@ def build(
         watch(health, debounce=DEBOUNCE_SECONDS),
         watch(reports, debounce=DEBOUNCE_SECONDS),
         watch([as_leader("leftovers", leftovers.record_events)], debounce=DEBOUNCE_SECONDS),
-        watch([as_leader("labels", label)], debounce=DEBOUNCE_SECONDS),
+        watch([as_leader("withdrawals", withdrawals.reconcile), as_leader("labels", label)], debounce=DEBOUNCE_SECONDS),
     ]
     # The shim stops before the next leader starts its own: kubelet closes the newest stream when an older one ends.
     shutdown = [jobs.stop, shim.drain, instance.resign, registration.stop]

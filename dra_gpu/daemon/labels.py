@@ -36,6 +36,7 @@ def label_node(state: NodeState, node_informer: NodeInformer, machine: Machine, 
             in_pod=in_pod,
             features=snapshot.features,
             obstacles=snapshot.obstacles,
+            settled=state.settled,
         )
     if labels or node.annotations.get(ANNOTATION) != status:
         node_informer.patch_metadata(labels, {ANNOTATION: status})

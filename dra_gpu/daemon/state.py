@@ -111,6 +111,7 @@ class NodeState:
         self.node_faults: Mapping[str, str] = {}  # by kind: why healthy GPUs take no new pods
         # Filled by `build`. Each is asked at every snapshot, so it must be quick, and must not take a snapshot itself.
         self.withdrawal_sources: list[Callable[[], Iterable[Withdrawal]]] = []
+        self.settled: frozenset[Withdrawal] = frozenset()  # those that the slices and kubelet are known to obey
         self.refused_modes: Mapping[str, bool] = {}
         self.obstacles: tuple[Obstacle, ...] = ()
         self.other_driver: str | None = None  # the message, while another DRA driver serves gpu.nvidia.com

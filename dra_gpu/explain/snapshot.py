@@ -42,7 +42,8 @@ REPORT = {
             "unpublished": UNPUBLISHED,
             "memorySlices": range(65),
             "faults": [{"kind!": str, "message!": str}],
-            "withdrawals": [{"kind!": str, "message!": str, "order": str}],
+            "withdrawals": [{"kind!": str, "message!": str, "order": str, "settled": bool}],
+            "holders": {"count": int, "pods": [str]},
             "held": [
                 {
                     "type!": str,

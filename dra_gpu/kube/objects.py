@@ -74,13 +74,7 @@ class PodInformer:
             )
 
     def evict(self, pod: Pod) -> None:
-        body = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": pod.name, "namespace": pod.namespace},
-            "deleteOptions": {"preconditions": {"uid": pod.uid}},
-        }
-        self._client.request("POST", f"{_path(pod)}/eviction", body)
+        evict(self._client, pod)
 
     def delete_unless_started(self, pod: Pod) -> bool:
         """The API server refuses if the pod changes after we have seen that it has not started."""
@@ -130,6 +124,16 @@ class NominatedPods:
         if not self._started:
             self._started = True
             self.informer.start()
+
+
+def evict(client: Client, pod: Pod, *, dry_run: bool = False) -> None:
+    body = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name, "namespace": pod.namespace},
+        "deleteOptions": {"preconditions": {"uid": pod.uid}},
+    }
+    client.request("POST", f"{_path(pod)}/eviction", body, {"dryRun": "All"} if dry_run else None)
 
 
 def _path(pod: Pod) -> str:

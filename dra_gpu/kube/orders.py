@@ -77,12 +77,15 @@ def read_node(client: Client, name: str) -> GpuNode:
     raise InputError(f"the cluster has no node {quoted(name)}. {_valid_nodes(client, name)}")
 
 
-def write_orders(client: Client, node: GpuNode, give: Iterable[Order] = (), remove: Iterable[Order] = ()) -> GpuNode:
+def write_orders(
+    client: Client, node: GpuNode, give: Iterable[Order] = (), remove: Iterable[Order] = (), *, dry_run: bool = False
+) -> GpuNode:
     """All in one patch, which fails if the Node has been replaced since it was read."""
     edits = {order.key: None for order in remove} | {order.key: order.value for order in give}
     body = {"metadata": {"uid": node.node["metadata"]["uid"], "annotations": edits}}
+    query = {"dryRun": "All"} if dry_run else None
     try:
-        return GpuNode(client.request("PATCH", f"/api/v1/nodes/{node.name}", body, content_type=MERGE_PATCH))
+        return GpuNode(client.request("PATCH", f"/api/v1/nodes/{node.name}", body, query, MERGE_PATCH))
     except ApiError as error:
         if error.status != 403:
             raise

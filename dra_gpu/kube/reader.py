@@ -127,6 +127,11 @@ class ClusterReader:
         pods = self._items("Pod", self._path("Pod", namespace), fieldSelector="status.phase=Pending")
         return [pod for pod in pods if wants_devices(pod)]
 
+    def pods_and_claims(self, node: str) -> tuple[list[Json], list[Json]]:
+        """The node's pods and all claims. A missing right is an error here, because it would hide a holder."""
+        claims = self._items("ResourceClaim", self._path("ResourceClaim"))
+        return self._items("Pod", self._path("Pod"), fieldSelector=f"spec.nodeName={node}"), claims
+
     def for_status(self, namespace: str) -> Snapshot:
         return self._snapshot([namespace], {}, all_pods=False)
 

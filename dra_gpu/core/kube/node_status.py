@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 
 from dra_gpu.core.config.model import Config
@@ -13,12 +13,15 @@ from dra_gpu.core.kube.unpublished import unpublished_devices
 from dra_gpu.core.ledger.queue import Queue, Waiter
 from dra_gpu.core.obstacles import ObstacleReport
 from dra_gpu.core.view import Features, NodeView
+from dra_gpu.core.withdrawal import Withdrawal
 
 ANNOTATION = "gpu.nvidia.com/status"
 # All annotations of a Node share 256 KiB, and a configuration can give any number of warnings. Events have them all.
 MAX_WARNINGS, MAX_WARNING_LENGTH = 16, 1024
 # So many take 70 KB. Beyond that, a pod's replicas of one device are listed as one, with a count.
 MOST_HELD_SINGLY = 512
+# Of one withdrawn GPU. A drain learns of the others as these end.
+MOST_HOLDING_PODS = 128
 
 
 def status_annotation(
@@ -31,11 +34,13 @@ def status_annotation(
     in_pod: bool,
     features: Features | None = None,
     obstacles: Sequence[ObstacleReport] = (),
+    settled: Collection[Withdrawal] = (),
 ) -> str:
     """Pods appear by UID alone, because whoever can read Nodes may not be allowed their names."""
     wanted = {entry.id for waiter in queue.reported for entry in waiter.request.wanted}
     resources = _resources(view, config)
     gpus = [_gpu(gpu, view, wanted) | {"resources": sorted(resources[gpu.uuid])} for gpu in view.inventory.gpus]
+    gpus = [gpu | _withdrawn(str(gpu["uuid"]), view, queue, settled) for gpu in gpus]
     unpublished = unpublished_devices(view, features or Features())
     gpus = [gpu | {"unpublished": found} if (found := unpublished.get(str(gpu["uuid"]))) else gpu for gpu in gpus]
     status: dict[str, object] = {"problem": problem, "runsAs": "pod" if in_pod else "process", "gpus": gpus}
@@ -93,9 +98,18 @@ def _gpu(gpu: Gpu, view: NodeView, waiting: set[str]) -> dict[str, object]:
             {"kind": fault.kind, "message": fault.message} for fault in view.faults if fault.gpu_uuid == gpu.uuid
         ],
         "held": held,
-    } | _withdrawn(gpu, view)
+    }
 
 
-def _withdrawn(gpu: Gpu, view: NodeView) -> dict[str, object]:
-    found = [{"kind": w.kind, "message": w.message, "order": w.order} for w in view.withdrawals_of(gpu.uuid)]
-    return {"withdrawals": found} if found else {}
+def _withdrawn(uuid: str, view: NodeView, queue: Queue, settled: Collection[Withdrawal]) -> dict[str, object]:
+    """Only a withdrawn GPU tells of all its holders, so that a claim on any other costs the Node no write."""
+    withdrawals = [
+        {"kind": each.kind, "message": each.message, "order": each.order, "settled": each in settled}
+        for each in view.withdrawals_of(uuid)
+    ]
+    if not withdrawals:
+        return {}
+    wanted = (entry for waiter in queue.waiters if not waiter.request.nominated for entry in waiter.request.wanted)
+    entries = {entry.id: entry for entry in (*wanted, *view.entries) if any(r.gpu_uuid == uuid for r in entry.refs)}
+    pods = sorted({uid for entry in entries.values() for uid in entry.pods})
+    return {"withdrawals": withdrawals, "holders": {"count": len(entries), "pods": pods[:MOST_HOLDING_PODS]}}

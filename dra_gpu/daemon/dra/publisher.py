@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from dra_gpu.core.resourceslice.desired_slices import desired_slices
+from dra_gpu.core.withdrawal import Withdrawal
 from dra_gpu.daemon.metrics.counters import Metrics
 from dra_gpu.daemon.state import NodeState
 from dra_gpu.kube.client import Client
@@ -26,6 +27,7 @@ class SlicePublisher:
     _watching: bool = False
     _published: tuple[object, object] = (None, None)
     has_published: bool = False
+    published_withdrawals: tuple[Withdrawal, ...] = ()
 
     def __post_init__(self) -> None:
         name, api_version = self._node.name, self._state.api_version
@@ -57,6 +59,7 @@ class SlicePublisher:
         # The cache goes by identity, because slices that were created and then deleted leave an equal one behind.
         inputs, stored = (slices, node.uid, self._probes_done), self._slices.informer.objects
         if inputs == self._published[0] and stored is self._published[1]:
+            self.published_withdrawals = view.withdrawals
             return
         try:
             self._metrics.slice_writes.inc(self._slices.publish(slices, node.uid))
@@ -64,6 +67,7 @@ class SlicePublisher:
             self._request_probe()
             raise
         self._published, self.has_published = (inputs, stored), True
+        self.published_withdrawals = view.withdrawals
 
     def _request_probe(self) -> None:
         """A broken watch or a dropped field may mean that the control plane now has other feature gates."""

@@ -8,6 +8,7 @@ from dra_gpu.core.kube.node_status import ANNOTATION
 from dra_gpu.core.kube.orders import CORDON, Order
 from dra_gpu.core.ledger.race import LONGEST_GRACE_SECONDS
 from dra_gpu.core.withdrawal import Withdrawal
+from dra_gpu.daemon.withdrawals import UNASKED_SECONDS
 from dra_gpu.sim import control
 from tests.simulated_hardware import OPENS_ALL, OPENS_EACH
 from tests.unit.daemon.test_shim import counts, serving, until_listed
@@ -20,7 +21,7 @@ def cordon(node, gpu, reason="fan"):
 
 
 def reported(node, minor):
-    node.run("labels")
+    node.run("withdrawals", "labels")
     return json.loads(node.cluster.node["metadata"]["annotations"][ANNOTATION])["gpus"][minor]
 
 
@@ -31,7 +32,8 @@ def test_a_cordoned_gpu_is_in_no_slice_or_list_from_the_start_and_is_not_a_fault
     node.run("slices", "health events")
     until_listed(node, 1)
     assert list(node.cluster.devices()) == ["gpu-1"] and len(node.kubelet.lists["nvidia.com/gpu"]) == 1
-    assert reported(node, 0)["withdrawals"] == [{"kind": "gpu-cordoned", "message": "fan", "order": "first"}]
+    (withdrawal,) = reported(node, 0)["withdrawals"]
+    assert withdrawal == {"kind": "gpu-cordoned", "message": "fan", "order": "first", "settled": True}
     assert reported(node, 0)["faults"] == [] and "withdrawals" not in reported(node, 1)
     assert daemon.state.problems() == [] and "GPUUnhealthy" not in daemon.events
     assert daemon.state.require().view.faults == ()
@@ -79,3 +81,54 @@ def test_a_withdrawn_gpu_is_closed_once_it_is_idle(node, version, other_is_open)
     node.end(pod)
     node.run("gpu handles")
     wait_for(lambda: [control.attached(node.rig.sim, minor) for minor in (0, 1)] == [False, other_is_open])
+
+
+def is_settled(node):
+    return reported(node, 0)["withdrawals"][0]["settled"]
+
+
+@pytest.mark.parametrize("last", ["slices", "kubelet"])
+def test_a_cordon_is_settled_only_once_the_slices_and_kubelet_both_obey_it(node, last):
+    serving(node)
+    cordon(node, "gpu-0")
+    node.run("shim")
+
+    def tell_kubelet():
+        node.clock.sleep(LONGEST_GRACE_SECONDS)
+        until_listed(node, 1)
+
+    steps = {"slices": lambda: node.run("slices"), "kubelet": tell_kubelet}
+    for name in sorted(steps, key=lambda name: name == last):
+        assert not is_settled(node)
+        steps[name]()
+    assert is_settled(node) and node.run("withdrawals") is None
+
+
+def test_a_cordon_is_settled_in_the_end_although_kubelet_cannot_be_asked(node):
+    cordon(node, "gpu-0")
+    node.start()
+    node.kubelet.stop()
+    node.run("slices")
+    assert not is_settled(node)
+    node.clock.sleep(UNASKED_SECONDS)
+    assert is_settled(node)
+    node.kubelet.start()
+
+
+def test_a_legacy_pod_keeps_its_id_under_a_cordon_and_passes_it_to_nobody(node):
+    daemon = serving(node)
+    daemon.allocate(pod := node.cluster.bind(ids=(node.rig.uuids[0],)))
+    node.cluster.write_checkpoint()
+    pod.phase, pod.has_sandbox = "Running", True
+    node.run("legacy pods", "ledger")
+    cordon(node, "gpu-0")
+    node.run("shim", "slices")
+    node.clock.sleep(LONGEST_GRACE_SECONDS)
+    node.run("shim", "allocatable")
+    assert counts(node) == ("2", "2")  # or the scheduler would count the pod against gpu-1
+    assert is_settled(node) and reported(node, 0)["holders"] == {"count": 1, "pods": [pod.uid]}
+    assert daemon.built.allocator.prefer("nvidia.com/gpu", node.rig.uuids, (), 1) == [node.rig.uuids[1]]
+
+    pod.deleting = True
+    node.cluster.bind(ids=(node.rig.uuids[1],))
+    until_listed(node, 1)  # with no grace, although a pod awaits admission
