@@ -35,6 +35,7 @@ from dra_gpu.daemon.metrics.exporter import Exporter
 from dra_gpu.daemon.node_checks import NodeChecks
 from dra_gpu.daemon.obstacles import ObstacleChecks
 from dra_gpu.daemon.readiness import Readiness
+from dra_gpu.daemon.reset.interrupted import finish_interrupted
 from dra_gpu.daemon.settings import Settings
 from dra_gpu.daemon.state import NodeState
 from dra_gpu.daemon.withdrawals import WithdrawalCheck
@@ -52,8 +53,10 @@ from dra_gpu.node.config_source import ConfigSource
 from dra_gpu.node.gpu.configurator import DeviceConfigurator
 from dra_gpu.node.gpu.hardware import Hardware
 from dra_gpu.node.gpu.names import Names
+from dra_gpu.node.gpu.reset import GpuResetter
 from dra_gpu.node.ledger.broker import Broker
 from dra_gpu.node.ledger.locks import Locks
+from dra_gpu.node.ledger.maintenance import Maintenance
 from dra_gpu.node.ledger.store import Ledger
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.migration import NvidiaCheckpoint
@@ -115,7 +118,18 @@ def build(
     state.withdrawal_sources.append(partial(cordons, node))
     mps, injector = MpsControl(folder / "mps"), Injector(machine, hooks="none")
     configurator = DeviceConfigurator(machine, hardware, mps, injector, lambda: pods.by_uid or {})
-    broker = Broker(ledger, locks, specs, configurator, lambda: state.runtime.knows_gids, notifier.notify_soon)
+    maintenance = Maintenance(folder / "maintenance", ledger, locks, machine.boot_id, notifier.notify)
+    state.withdrawal_sources.append(maintenance.withdrawals)
+    resetter = GpuResetter(machine, hardware, maintenance, locks, clock)
+    broker = Broker(
+        ledger,
+        locks,
+        specs,
+        configurator,
+        lambda: state.runtime.knows_gids,
+        notifier.notify_soon,
+        maintenance.why_taken,
+    )
     host, on_host = Root(machine.host_root), str(settings.plugins_folder.with_name("pods"))
     pods_folder = host.here(host.resolve(on_host) or on_host)
     admitted = AdmittedPods(checkpoint, pod_resources, pods_folder, lambda: shim.resend_lists(), ledger, clock)
@@ -200,6 +214,7 @@ def build(
         as_leader("node events", readiness.record_events),
         as_leader("refusals", legacy_pods.report_refusals),
     ]
+    repairs = [as_leader("maintenance", partial(finish_interrupted, state, maintenance, resetter, events, jobs))]
     leftovers = LeftoverReporter(state, node, pods, machine, hardware, folder / "mps", events, clock)
     label = partial(label_node, state, node, machine, in_pod=uses_service_account(settings.kubeconfig))
     withdrawals = WithdrawalCheck(state, publisher, pod_resources, notifier, clock)
@@ -215,7 +230,7 @@ def build(
         watch([as_leader("retries", retries.reconcile), as_leader("rescheduling", rescheduler.reconcile)]),
         watch([as_leader("allocatable", partial(allocatable.reconcile, shim.resend_lists))]),
         watch(health, debounce=DEBOUNCE_SECONDS),
-        watch(reports, debounce=DEBOUNCE_SECONDS),
+        watch([*reports, *repairs], debounce=DEBOUNCE_SECONDS),
         watch([as_leader("leftovers", leftovers.record_events)], debounce=DEBOUNCE_SECONDS),
         watch([as_leader("withdrawals", withdrawals.reconcile), as_leader("labels", label)], debounce=DEBOUNCE_SECONDS),
     ]

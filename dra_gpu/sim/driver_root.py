@@ -70,9 +70,9 @@ def write_boot_id(folder: Path) -> None:
 
 def install_programs(folder: Path) -> None:
     scripts = Path(__file__).with_name("programs")
-    _write(folder / "usr/bin/nvidia-smi", (scripts / "nvidia-smi.sh").read_text(), 0o755)
-    control = (scripts / "nvidia-cuda-mps-control.sh").read_text().replace("@PYTHON@", shlex.quote(sys.executable))
-    _write(folder / "usr/bin/nvidia-cuda-mps-control", control, 0o755)
+    for name in "nvidia-smi", "nvidia-cuda-mps-control":
+        script = (scripts / f"{name}.sh").read_text().replace("@PYTHON@", shlex.quote(sys.executable))
+        _write(folder / "usr/bin" / name, script, 0o755)
     server = "#!/bin/sh\necho 'Simulated GPUs run no CUDA programs, so there is nothing to serve.' >&2\nexit 1\n"
     _write(folder / "usr/bin/nvidia-cuda-mps-server", server, 0o755)
     _write(folder / "sys/class/dmi/id/product_name", "Simulated GPU Server\n")

@@ -10,6 +10,7 @@ T = TypeVar("T")
 NO_INSTANCE = 0xFFFFFFFF
 COMPUTE_MODES = {0: "DEFAULT", 2: "PROHIBITED", 3: "EXCLUSIVE_PROCESS"}
 FabricState = Literal["completed", "not-started", "in-progress", "failed", "slow"]
+ResetOutcome = Literal["works", "cures-nothing", "fails", "hangs"]
 Confidential = Literal["off", "not-ready", "ready"]
 
 
@@ -99,6 +100,7 @@ class Board:
     persistence: bool = False  # as nvidia-persistenced keeps it, so it outlasts a reset and a reboot
     registration: FabricState = "completed"  # with the fabric, if the board has one
     captured: Captured | None = None
+    reset: ResetOutcome = "works"  # of `nvidia-smi --gpu-reset`
 
     @property
     def model(self) -> Model:

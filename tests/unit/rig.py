@@ -14,6 +14,7 @@ from dra_gpu.node.gpu.configurator import DeviceConfigurator
 from dra_gpu.node.gpu.hardware import Limits
 from dra_gpu.node.ledger.broker import Broker
 from dra_gpu.node.ledger.locks import Locks
+from dra_gpu.node.ledger.maintenance import Maintenance
 from dra_gpu.node.ledger.store import Ledger
 from dra_gpu.node.mps.control import MpsControl
 from tests.simulated_hardware import Rig
@@ -35,7 +36,11 @@ class BrokerRig(Rig):
         self.configurator = DeviceConfigurator(
             self.machine, self.hardware, mps or MpsControl(self.state_dir / "mps"), injector
         )
-        self.broker = Broker(self.ledger, Locks(self.state_dir / "locks"), self.specs, self.configurator)
+        self.locks, boot_id = Locks(self.state_dir / "locks"), self.machine.boot_id
+        self.maintenance = Maintenance(self.state_dir / "maintenance", self.ledger, self.locks, boot_id, lambda: None)
+        self.broker = Broker(
+            self.ledger, self.locks, self.specs, self.configurator, why_taken=self.maintenance.why_taken
+        )
         self.ledger.mark_complete(self.ledger.damage_count)
         return self
 

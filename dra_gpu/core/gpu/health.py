@@ -180,6 +180,18 @@ def after_driver_reload(health: GpuHealth, now: float) -> GpuHealth:
     return _with_change_time(health, _after_reset(replace(health, sample=unread), unread), now)
 
 
+def before_own_reset(health: GpuHealth, now: float) -> GpuHealth:
+    """Turning persistence mode off restarts the counters, which must not pass for a reset if that then fails."""
+    sample = replace(health.sample, energy=None, uncorrectable_errors=None)
+    return replace(health, sample=sample, ecc_uncounted=health.has_unexplained_errors, changed=now)
+
+
+def after_own_reset(health: GpuHealth, now: float) -> GpuHealth:
+    """nvidia-smi has reset the GPU for us. The faults stay until a poll confirms that."""
+    unread = HealthSample(remap_pending=health.sample.remap_pending or None, persistent=health.sample.persistent)
+    return replace(_after_reset(health, unread), changed=now)
+
+
 def after_merge(ours: GpuHealth, theirs: GpuHealth, now: float) -> GpuHealth:
     """Another instance's health is newer. Release 0.1.0 records no persistence mode, and takes a close for a reset."""
     persistent = ours.sample.persistent

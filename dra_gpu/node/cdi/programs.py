@@ -39,9 +39,16 @@ def _not_found(driver_root: Path, name: str, purpose: str) -> str:
 
 
 def run_program(
-    command: Sequence[str | Path], seconds: float, env: Mapping[str, str] | None = None, stdin: str = ""
+    command: Sequence[str | Path],
+    seconds: float,
+    env: Mapping[str, str] | None = None,
+    stdin: str = "",
+    inherit: Sequence[int] = (),
 ) -> tuple[int, str]:
-    """The exit status, and all that was printed. None of this process's environment is passed on."""
+    """The exit status, and all that was printed. None of this process's environment is passed on.
+
+    Of its file descriptors, the program gets those in `inherit`.
+    """
     try:
         process = subprocess.Popen(
             command,
@@ -51,6 +58,7 @@ def run_program(
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
+            pass_fds=inherit,
         )
     except OSError as error:
         if error.errno in PASSING:
@@ -70,12 +78,14 @@ def run_program(
     return process.returncode, output.strip()
 
 
-def run_nvidia_smi(driver_root: Path, *arguments: str) -> tuple[int, str]:
+def run_nvidia_smi(
+    driver_root: Path, *arguments: str, seconds: float | None = None, inherit: Sequence[int] = ()
+) -> tuple[int, str]:
     program = require_program(driver_root, "nvidia-smi", "this setting")
     nvml = find_nvml(driver_root)
     # Only that one library: its folder may also hold the host's libc, which does not go with our loader.
     env = {"LD_PRELOAD": str(nvml)} if is_elf(nvml) and is_elf(program) else {}
-    return run_program([program, *arguments], NVIDIA_SMI_SECONDS, env)
+    return run_program([program, *arguments], seconds or NVIDIA_SMI_SECONDS, env, inherit=inherit)
 
 
 def load_uvm(root: Root) -> None:

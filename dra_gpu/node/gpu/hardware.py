@@ -14,7 +14,7 @@ from typing import Any
 from dra_gpu.core.codec import decode
 from dra_gpu.core.errors import TemporaryError
 from dra_gpu.core.gpu.health import HealthRules
-from dra_gpu.core.gpu.inventory import Gpu
+from dra_gpu.core.gpu.inventory import Fault, Gpu
 from dra_gpu.core.gpu.readings import Readings
 from dra_gpu.core.ledger.device_ref import DeviceRef, Partition
 from dra_gpu.core.ledger.entries import LedgerEntry
@@ -26,7 +26,7 @@ from dra_gpu.node.gpu.discovery import run_discovery
 from dra_gpu.node.gpu.instance_memory import InstanceMemories
 from dra_gpu.node.gpu.state import GpuState, HardwareState
 from dra_gpu.node.gpu.state_store import GpuStateStore
-from dra_gpu.node.gpu.supervisor import Supervisor
+from dra_gpu.node.gpu.supervisor import STOPPING, Supervisor
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.nvml.protocol import Failure, Limits
 
@@ -131,6 +131,48 @@ class Hardware:
 
     def set_compute_mode(self, gpu_uuid: str, mode: int) -> None:
         self._request("set the compute mode of", "set_compute_mode", gpu_uuid, mode)
+
+    def power_limit(self, gpu_uuid: str) -> int | None:
+        """In milliwatts. None: it is the default."""
+        limit: int | None = self._request("read the power limit of", "power_limit", gpu_uuid)
+        return limit
+
+    def set_power_limit(self, gpu_uuid: str, milliwatts: int) -> None:
+        self._request("set the power limit of", "set_power_limit", gpu_uuid, milliwatts)
+
+    def close_for_reset(self, gpu_uuid: str) -> None:
+        """Until `reopen`, and for one GPU at a time. If the NVIDIA driver opens all GPUs or none, all are closed."""
+        self._supervisor.set_resetting(gpu_uuid)
+        with self._store.changing() as known:
+            known.note_reset(gpu_uuid, time.monotonic(), done=False)
+
+    def reopen(self, gpu_uuid: str, was_reset: bool) -> None:
+        if was_reset:
+            with self._store.changing() as known:
+                known.note_reset(gpu_uuid, time.monotonic(), done=True)
+        self._supervisor.set_resetting(None)
+
+    def require_usable(self) -> None:
+        """Raises unless NVML works and may be used. Single GPUs, or all, may still not answer."""
+        with self._store.reading() as known:
+            problem = known.discovery.problem if known.discovery else "The GPUs are still being discovered."
+        if cause := STOPPING.message if self._supervisor.stopped else problem:
+            raise TemporaryError(cause)
+
+    def lasting_fault(self, gpu_uuid: str) -> Fault | None:
+        """A fault whose cause is still there. The others only wait out `health.recoverySeconds`."""
+        with self._store.reading() as known:
+            health = known.health(gpu_uuid)
+        return health.faults[-1] if health.faults and health.well_since is None else None
+
+    def is_persistent(self, gpu_uuid: str) -> bool:
+        """As last seen, like the next."""
+        with self._store.reading() as known:
+            return bool(known.health(gpu_uuid).sample.persistent)
+
+    def is_confidential(self, gpu_uuid: str) -> bool:
+        with self._store.reading() as known:
+            return known.is_confidential(gpu_uuid)
 
     def busy(self, ref: DeviceRef) -> bool:
         """Whether NVML lists a process there. False proves nothing: it hides those of other PID namespaces."""

@@ -11,9 +11,11 @@ from dra_gpu.core.gpu.health import (
     Xid,
     after_driver_reload,
     after_merge,
+    after_own_reset,
     after_rules,
     after_sample,
     after_xid,
+    before_own_reset,
 )
 from dra_gpu.core.gpu.inventory import Fault, Gpu, Inventory
 from dra_gpu.core.gpu.prerequisites import KINDS, Prerequisites, unmet
@@ -150,6 +152,12 @@ class GpuState:
         self.gpu_health[event.uuid] = after_xid(event.uuid, self.health(event.uuid), xid, self.rules, event.at)
         if self.rules is UNCONFIGURED and not self.rules.is_fatal(xid.number):
             self._early_xids[event.uuid, xid] = None
+
+    def note_reset(self, uuid: str, now: float, *, done: bool) -> None:
+        self._set_health(uuid, (after_own_reset if done else before_own_reset)(self.health(uuid), now))
+
+    def is_confidential(self, uuid: str) -> bool:
+        return self._prerequisites.get(uuid, Prerequisites()).confidential != "off"
 
     def may_keep_open(self, uuid: str, *, held: bool) -> bool:
         """A GPU that awaits a reset is closed, unless a pod holds it or NVML lists a process: then we want its XIDs."""

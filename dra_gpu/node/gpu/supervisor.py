@@ -56,6 +56,7 @@ class Supervisor:
         self._discovery = Rediscovery(machine, limits, store, self._children, self._apply_discovery, self.wake)
         self._renewals = Renewals()
         self._pending_since: dict[str, float] = {}
+        self._resetting: str | None = None  # a GPU's UUID
 
     def start(self) -> None:
         with self._lock:
@@ -77,11 +78,34 @@ class Supervisor:
     def wake(self) -> None:
         self._wake.set()
 
+    @property
+    def stopped(self) -> bool:
+        return self._stopped
+
+    def set_resetting(self, uuid: str | None) -> None:
+        """That GPU is neither watched nor probed. Returns once no child has it open, or one has had its time."""
+        deadline = time.monotonic() + self._limits.query
+        with self._lock:
+            self._resetting = uuid
+            self._wake.set()
+            while uuid and self._may_have_open(uuid) and time.monotonic() < deadline:
+                self._lock.wait(self._limits.poll / 20)
+
+    def _may_have_open(self, uuid: str) -> bool:
+        alive = (child for child in self._children if not child.gone)
+        return any(
+            self._children.opens_all or child is self._discovery.child or uuid in child.opened for child in alive
+        )
+
+    def _may_ask(self) -> bool:
+        """A request that has waited for a reset long enough goes ahead, so that the neighbours' pods still start."""
+        return self._stopped or not (self._children.has_outdated() or (self._resetting and self._children.opens_all))
+
     def request(self, operation: str, target: Target, *arguments: object) -> Any:
         """Raises RequestError or HostError. Every operation is idempotent, so a new session may repeat it."""
         while True:
             with self._lock:
-                self._lock.wait_for(lambda: self._stopped or not self._children.has_outdated(), self._limits.query)
+                self._lock.wait_for(self._may_ask, self._limits.query)
                 child, answer = self._ask(operation, target, arguments)
                 switch = Counter([(child, target.name)] if operation == "set_mig_mode" else [])
                 self._children.switches += switch
@@ -149,7 +173,8 @@ class Supervisor:
         self._children.check()
         if monitor.child and monitor.child.ended:
             discovery.needed = True
-        discovery.reconcile(fingerprint, now, watching=monitor.child is not None)
+        if not self._resetting:
+            discovery.reconcile(fingerprint, now, watching=monitor.child is not None)
         with self._store.reading() as known:
             watched, closing, probed = self._plan(known, now)
         may_start = not discovery.needed
@@ -175,7 +200,11 @@ class Supervisor:
             unneeded=unneeded,
             opens_all=known.discovery.opens_all,
         )
-        closed = known.gpus.keys() - watched
+        shut = {
+            uuid for uuid in known.gpus if self._resetting and (known.discovery.opens_all or uuid == self._resetting)
+        }
+        watched -= shut
+        closed = known.gpus.keys() - watched - shut
         to_read = {uuid for uuid in closed if known.faults(uuid) or uuid not in unneeded.gpus}
         if to_read and known.discovery.opens_all:
             to_read |= closed - sound  # the same child has them open, and their reset may be all that we wait for

@@ -57,7 +57,10 @@ class Broker:
         configurator: DeviceConfigurator,
         runtime_knows_gids: Callable[[], bool] = lambda: False,
         on_change: Callable[[], None] = lambda: None,
+        why_taken: Callable[[Collection[str]], str | None] = lambda gpu_uuids: None,
     ) -> None:
+        """`why_taken` says whether one of those GPUs is under maintenance."""
+        self._why_taken = why_taken
         self._ledger, self._locks, self._specs, self._configurator = ledger, locks, specs, configurator
         self._runtime_knows_gids, self._on_change = runtime_knows_gids, on_change
 
@@ -84,6 +87,10 @@ class Broker:
             queues = (wanted.api, wanted.state) == ("legacy", "reserved") and all(map(may_wait_for, holders))
             if holders and not queues:
                 raise Conflict(holders)
+            if wanted.state == "active" and (maintenance := self._why_taken(wanted.gpu_uuids)):
+                if wanted.injection == "plain":  # no CDI spec would hold its container back
+                    raise TemporaryError(maintenance)
+                wanted = replace(wanted, state="reserved")
             self._add(wanted)
             self._on_change()
             return wanted
@@ -191,6 +198,8 @@ class Broker:
             return True
 
     def _configure(self, entry: LedgerEntry) -> LedgerEntry:
+        if maintenance := self._why_taken(entry.gpu_uuids):
+            raise TemporaryError(maintenance)
         if entry.state == "reserved":
             _require_no_conflict(entry, self._all())  # first, or the plan would see the last holder's changes
         if (others := self._ledger.read_distinct_changes()) is None:

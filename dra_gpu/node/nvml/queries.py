@@ -99,6 +99,7 @@ OF_GPU = (
     _one("nvmlDeviceGetMaxPcieLinkGeneration"),
     _one("nvmlDeviceGetMaxPcieLinkWidth"),
     _one("nvmlDeviceGetPowerManagementDefaultLimit"),
+    _one("nvmlDeviceGetPowerManagementLimit"),
     _one("nvmlDeviceGetSupportedEventTypes", LONG),
     _numbers("nvmlDeviceGetMigMode", "current", "pending"),
     _one("nvmlDeviceGetMaxMigDeviceCount"),

@@ -67,6 +67,10 @@ class Session:
                 return call("nvmlDeviceGetComputeMode", board.new_handle())
             case "set_compute_mode":
                 call("nvmlDeviceSetComputeMode", board.new_handle(), *arguments)
+            case "power_limit":
+                return _changed_power_limit(board.new_handle())
+            case "set_power_limit":
+                call("nvmlDeviceSetPowerManagementLimit", board.new_handle(), *arguments)
             case "busy":
                 return board.busy(decode(Partition, arguments[0]) if arguments[0] else None)
             case "readings":
@@ -149,6 +153,11 @@ class Session:
             if profile := board.profile(partition):
                 mig_changes.destroy(board.new_handle(), profile, partition.placement, self._limits.partition_in_use)
             board.current()
+
+
+def _changed_power_limit(handle: Any) -> int | None:
+    limit: int | None = optional("nvmlDeviceGetPowerManagementLimit", handle)
+    return None if limit == optional("nvmlDeviceGetPowerManagementDefaultLimit", handle) else limit
 
 
 def _initialise() -> tuple[int, bool]:

@@ -118,6 +118,20 @@ number("nvmlDeviceGetPersistenceMode", GPU, lambda gpu: gpu.board.persistence)
 number("nvmlDeviceGetPowerUsage", GPU, lambda gpu: gpu.state.readings.power_milliwatts)
 
 
+number("nvmlDeviceGetPowerManagementDefaultLimit", GPU, lambda gpu: gpu.model.watts * 1000)
+
+
+@call("nvmlDeviceGetPowerManagementLimit", GPU, POINTER)
+def power_limit(session: Session, gpu: Target, out: int) -> None:
+    put(out, session.store.setting(gpu.board.uuid, "power-limit") or gpu.model.watts * 1000)
+
+
+@call("nvmlDeviceSetPowerManagementLimit", GPU, UINT)
+def set_power_limit(session: Session, gpu: Target, milliwatts: int) -> None:
+    require(0 < milliwatts <= gpu.model.watts * 1000, Code.INVALID_ARGUMENT)
+    session.store.record_setting(gpu.board.uuid, "power-limit", milliwatts)
+
+
 @call("nvmlDeviceGetTotalEnergyConsumption", GPU, POINTER)
 def energy(session: Session, gpu: Target, out: int) -> None:
     put(out, gpu.state.readings.energy_at(time.time()), ctypes.c_ulonglong)

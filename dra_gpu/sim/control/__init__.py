@@ -15,6 +15,7 @@ from dra_gpu.sim.control.admin import (
     set_lists_unattached,
     set_persistence,
     set_remap_fields_under_mig,
+    set_reset,
     set_virtualization,
     swap_minors,
     unload_driver,

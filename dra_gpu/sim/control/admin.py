@@ -15,7 +15,7 @@ from dra_gpu.sim.mig_client import has_subscriber
 from dra_gpu.sim.models import HOPPER
 from dra_gpu.sim.notify import notify
 from dra_gpu.sim.persistence import start_if_stopped
-from dra_gpu.sim.state import Board, Confidential, FabricState, GpuInstance, GpuState, Node, Refusal
+from dra_gpu.sim.state import Board, Confidential, FabricState, GpuInstance, GpuState, Node, Refusal, ResetOutcome
 from dra_gpu.sim.store import Store, is_locked
 
 # Time for a client to notice a fault or a pending mode and close the GPU.
@@ -262,6 +262,13 @@ def set_persistence(folder: Path, enabled: bool, *, gpu: int | str | None = None
             except Refusal:
                 raise TemporaryError(f"confidential GPU {board.minor} has been stopped. Reset it first.") from None
         store.write_node(_with_boards(store.node(), chosen, persistence=enabled))
+
+
+def set_reset(folder: Path, outcome: ResetOutcome, *, gpu: int | str | None = None) -> None:
+    """What `nvidia-smi --gpu-reset` does to this GPU, or all. One that hangs goes on when this is set again."""
+    _require_choice(outcome, get_args(ResetOutcome), "outcome of a reset")
+    store, chosen = _chosen(folder, gpu)
+    store.change_node(lambda node: _with_boards(node, chosen, reset=outcome))
 
 
 def set_confidential(folder: Path, state: Confidential) -> None:

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Stands in for nvidia-smi, with shell built-ins only. It lists the GPUs whose device nodes are beside it:
 # all of them in the simulator's folder, and the container's own when it is mounted as /usr/bin/nvidia-smi.
+# A reset and persistence mode need dra-gpu's Python, so those work on the node and in dra-gpu's image.
 
 case $0 in
 */usr/bin/nvidia-smi) root=${0%/usr/bin/nvidia-smi} ;;
@@ -43,7 +44,7 @@ while [ $# -gt 0 ]; do
     --*=*) set -- "${option#*=}" "$@" && option=${option%%=*} ;;
     esac
     case $option in
-    -i | --id | -c | --compute-mode | --set-timeslice | --query-gpu | --format)
+    -i | --id | -c | --compute-mode | -pm | --persistence-mode | --set-timeslice | --query-gpu | --format)
         [ -n "${1-}" ] || fail 2 "Missing value for $option argument. Please run 'nvidia-smi -h' for help."
         argument=$1
         shift
@@ -55,6 +56,8 @@ while [ $# -gt 0 ]; do
     --version) action=version ;;
     -h | --help | 1-h | 1--help) action=help ;;
     -c | --compute-mode) action=set_compute_mode setting=$argument ;;
+    -pm | --persistence-mode) action=set_persistence setting=$argument ;;
+    -r | --gpu-reset) action=reset ;;
     --query-gpu) action=query fields=$argument ;;
     --format) format=$argument ;;
     1-l | 1--list | 1--set-timeslice)
@@ -72,6 +75,7 @@ case $action in
 '') invalid ;;
 help)
     echo 'Simulated nvidia-smi: [-i GPU] [-L | --version | -c MODE | --query-gpu=FIELDS --format=csv[,noheader]]'
+    echo '                      [-i GPU] (-pm 0|1 | --gpu-reset)'
     echo '                      compute-policy [-i GPU] (-l | --set-timeslice 0..3)'
     exit
     ;;
@@ -83,6 +87,7 @@ set_compute_mode)
     *) fail 2 "Invalid compute mode: $setting" ;;
     esac
     ;;
+set_persistence) case $setting in [01]) ;; *) fail 2 "Invalid persistence mode: $setting" ;; esac ;;
 set_time_slice) case $setting in [0-3]) ;; *) fail 2 "Invalid timeslice value: $setting" ;; esac ;;
 query) case $format in csv | csv,*) ;; *) fail 2 '"--format=" switch is missing.' ;; esac ;;
 esac
@@ -150,6 +155,18 @@ set_compute_mode() {
     record compute-mode "Unable to set the compute mode for GPU $bus"
     printf 'Set compute mode to %s for GPU %s.\nAll done.\n' "$label" "$bus"
 }
+
+in_python() {
+    on_node && [ -w "$gpus/$uuid/settings" ] || fail 4 "Unable to change GPU $bus: Insufficient Permissions"
+    python=@PYTHON@
+    [ -x "$python" ] || python=/opt/dra-gpu/bin/python # GPUs made outside the image, used in it
+    [ -x "$python" ] || python=python3
+    # For one GPU it stays one process, as the real one is, so that a kill ends it.
+    [ "$wanted" != "$uuid" ] || exec "$python" -P -m dra_gpu.sim.smi_reset "$root/" "$uuid" "$@"
+    "$python" -P -m dra_gpu.sim.smi_reset "$root/" "$uuid" "$@" || result=$?
+}
+reset() { in_python; }
+set_persistence() { in_python "$setting"; }
 
 name_time_slice() {
     case $1 in 0) label=Default ;; 1) label=Short ;; 2) label=Medium ;; 3) label=Long ;; esac

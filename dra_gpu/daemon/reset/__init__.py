@@ -1,0 +1,1 @@
+"""Resets of GPUs, on order and after faults, and the Node conditions for what a reset cannot cure."""
