@@ -94,10 +94,6 @@ spec:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
             - matchExpressions:
-              - key: nvidia.com/gpu.deploy.dra-driver
-                operator: NotIn
-                values:
-                - paused-for-driver-upgrade
               - key: eks.amazonaws.com/compute-type
                 operator: NotIn
                 values:

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from dra_gpu.core.errors import InputError
+from dra_gpu.node.driver_root import instead_of_the_hosts, named_by_operator
 from dra_gpu.node.machine import Machine
 from dra_gpu.sim.machine import simulated_machine
 
@@ -27,6 +28,8 @@ def choose_machine(
         return simulated_machine(simulate.absolute(), host_root)
     driver_root = driver_root or _path_from("DRIVER_ROOT_CTR_PATH", "CONTAINER_DRIVER_ROOT")
     host_driver_root = host_driver_root or _path_from("NVIDIA_DRIVER_ROOT", "HOST_DRIVER_ROOT")
+    if driver_root is None and host_driver_root is None and named_by_operator(host_root):
+        driver_root, host_driver_root = host_root, Path("/")
     if driver_root is None:
         if host_driver_root is None:
             raise InputError(
@@ -37,10 +40,13 @@ def choose_machine(
     driver_root = driver_root.absolute()
     if host_driver_root is None and driver_root == USUAL_MOUNT:
         host_driver_root = Path("/")
+    on_host = (host_driver_root or driver_root).absolute()
+    follows = on_host == Path("/") and driver_root == host_root.absolute()
+    if follows and (named := instead_of_the_hosts(host_root)):
+        driver_root, on_host = driver_root / named.relative_to("/"), named
     command = (sys.executable, "-P", "-m", "dra_gpu.node.nvml", str(driver_root))
     cuda = (sys.executable, "-P", "-m", "dra_gpu.node.cuda")
-    on_host = (host_driver_root or driver_root).absolute()
-    return Machine(driver_root, on_host, host_root, nvml_command=command, cuda_command=cuda)
+    return Machine(driver_root, on_host, host_root, nvml_command=command, cuda_command=cuda, follows_operator=follows)
 
 
 def _path_from(*variables: str) -> Path | None:

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -81,12 +82,18 @@ def parse_endpoint(context: click.Context, parameter: click.Parameter, text: str
 @click.option("-v", "verbosity", type=int, default=4, envvar="LOG_VERBOSITY", help="5 and above logs for debugging.")
 def command(machine: Machine, verbosity: int, **given: Any) -> None:
     """Serve this node's GPUs to Kubernetes."""
-    notifier = Notifier()
-    on_termination(notifier.close)
+    notifier, terminated = Notifier(), threading.Event()
+
+    def stop() -> None:
+        terminated.set()
+        notifier.close()
+
+    on_termination(stop)
     configure_logging(verbosity)
     status = 0
     try:
-        run(Settings(**given), machine, notifier)
+        if run(Settings(**given), machine, notifier) and not terminated.is_set():
+            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
     except DraGpuError as error:
         click.echo(f"dra-gpu: {error}", err=True)
         status = 2 if isinstance(error, InputError) else 1

@@ -158,8 +158,8 @@ class OperatorValues:
         )
         self._note(
             "driver",
-            "Label the GPU nodes nvidia.com/gpu.deploy.dra-driver=true. Otherwise the Operator leaves dra-gpu running "
-            "when it replaces the NVIDIA driver, which it then cannot unload.",
+            "The Operator may not evict pods with claims when it replaces the NVIDIA driver, and then cannot unload "
+            "it. dra-gpu names those pods in the Event DriverUpgradeBlocked, for you to delete.",
         )
         return root
 

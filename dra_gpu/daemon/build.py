@@ -17,6 +17,7 @@ from dra_gpu.daemon.dra.publisher import SlicePublisher
 from dra_gpu.daemon.dra.registration import DraRegistration
 from dra_gpu.daemon.dra.reservations import ClaimReservations
 from dra_gpu.daemon.dra.retries import PrepareRetries
+from dra_gpu.daemon.driver_upgrade import DriverRootCheck, DriverUpgrade, UpgradeReporter
 from dra_gpu.daemon.events import ProblemReporter
 from dra_gpu.daemon.health import HealthReporter, close_unneeded_gpus, report_to_kubelet
 from dra_gpu.daemon.instance import Instance
@@ -77,6 +78,8 @@ class Daemon:
     shutdown: Sequence[Callable[[], None]]  # in order, after the reconcilers have ended
     instance: Instance
     reloader: ConfigReloader
+    upgrade: DriverUpgrade
+    driver_root: DriverRootCheck
     readiness: Readiness
     exporter: Exporter
     node: NodeInformer
@@ -147,6 +150,8 @@ def build(
     reloader = ConfigReloader(config, state, node, machine, hardware, configurator, ProblemReporter(events), notifier)
     obstacles = ObstacleChecks(machine, mps, configurator, clock)
     checks = NodeChecks(settings, state, node, instance, runtime, configurator, obstacles, notifier, clock)
+    upgrade, driver_root = DriverUpgrade(node, hardware, folder, clock), DriverRootCheck(machine, hardware, notifier)
+    blockers = UpgradeReporter(upgrade, state, node, pods, machine, events, ProblemReporter(events), clock)
 
     # The DRA plugin.
     reservations = ClaimReservations(state, ledger, specs, broker, queue, allocations, pods, liveness, events, clock)
@@ -206,12 +211,14 @@ def build(
 
     # Steps that can block on different peers have separate threads.
     health = [
+        Step("driver upgrade", upgrade.reconcile),
         Step("device health", partial(report_to_kubelet, state, plugin)),
         Step("gpu handles", partial(close_unneeded_gpus, state, node, hardware)),
     ]
     reports = [
         as_leader("health events", HealthReporter(state, pods, events, clock, settings.evict).record_events),
         as_leader("node events", readiness.record_events),
+        as_leader("upgrade events", blockers.record_events),
         as_leader("refusals", legacy_pods.report_refusals),
     ]
     repairs = [as_leader("maintenance", partial(finish_interrupted, state, maintenance, resetter, events, jobs))]
@@ -221,7 +228,7 @@ def build(
     poll, watch = (partial(Reconciler, notifier=notifier, interval=seconds) for seconds in (TICK, RESYNC))
     reconcilers = [
         poll([node_step, as_leader("foreign specs", foreign_specs.reconcile)]),
-        poll([Step("runtime", checks.check_runtime)]),
+        poll([Step("runtime", checks.check_runtime), Step("driver root", driver_root.reconcile)]),
         poll([as_leader("ledger", entries.reconcile)]),
         poll([as_leader("legacy pods", legacy_pods.reconcile)]),
         poll([Step("queue", queue.reconcile), as_leader("shim", shim.reconcile)]),
@@ -237,4 +244,6 @@ def build(
     # The shim stops before the next leader starts its own: kubelet closes the newest stream when an older one ends.
     shutdown = [jobs.stop, shim.drain, instance.resign, registration.stop]
     exporter = Exporter(settings, metrics, state, hardware, pods, checkpoint, lambda: not readiness.problems())
-    return Daemon(reconcilers, shutdown, instance, reloader, readiness, exporter, node, preparer, allocator)
+    return Daemon(
+        reconcilers, shutdown, instance, reloader, upgrade, driver_root, readiness, exporter, node, preparer, allocator
+    )

@@ -13,6 +13,7 @@ from dra_gpu.kube.client import Client
 from dra_gpu.kube.events import EventRecorder
 from dra_gpu.kubelet.runtime import Runtime
 from dra_gpu.node.config_source import ConfigSource
+from dra_gpu.node.driver_root import has_operator, relink_persistenced
 from dra_gpu.node.gpu.hardware import Hardware
 from dra_gpu.node.gpu.host import has_nvidia_gpu
 from dra_gpu.node.machine import Machine
@@ -24,11 +25,14 @@ log = structlog.get_logger()
 STOP_SECONDS = 3.0
 
 
-def run(settings: Settings, machine: Machine, notifier: Notifier) -> None:
-    """Returns after `notifier` is closed."""
+def run(settings: Settings, machine: Machine, notifier: Notifier) -> bool:
+    """Returns after `notifier` is closed. True: the driver root has moved, and the caller should start again."""
     log.info("starting", node=settings.node_name, driver_root=str(machine.driver_root))
     hardware = Hardware(machine, settings.state_folder, notifier.notify)
-    hardware.start()
+    relink_persistenced(machine)
+    # Elsewhere discovery need not wait for the API server, and runs while the rest starts.
+    if not (may_be_upgrading := has_operator(machine.host_root)):
+        hardware.start()
     try:
         config = ConfigSource(settings.config, os.environ)
         if (settings.config is None or not settings.config.is_dir()) and has_nvidia_gpu(machine):
@@ -40,7 +44,11 @@ def run(settings: Settings, machine: Machine, notifier: Notifier) -> None:
         if address := settings.http_endpoint:
             readiness, metrics = daemon.readiness.problems, daemon.exporter.render
             serve_probes(address, daemon.liveness, readiness, settings.metrics_path, metrics)
+        if may_be_upgrading:
+            daemon.upgrade.before_first_discovery()
+            hardware.start()
         _serve(daemon, notifier)
+        return daemon.driver_root.moved
     finally:
         hardware.stop()
 

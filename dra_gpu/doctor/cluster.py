@@ -5,6 +5,7 @@ from http import HTTPStatus
 
 from dra_gpu.core.cdi.runtimes import parse_version
 from dra_gpu.core.errors import DraGpuError, InputError
+from dra_gpu.core.kube.driver_upgrade import upgrade_labels
 from dra_gpu.doctor.facts import NodeFacts
 from dra_gpu.doctor.findings import Outcome, Outcomes, failed, ok, skipped, warning
 from dra_gpu.kube.client import ApiError
@@ -25,11 +26,16 @@ def node(facts: NodeFacts) -> Outcomes:
             yield warning(f"kubelet {version} can deadlock after 30 minutes without a claim. Upgrade it.")
         if not found.ready:
             yield failed(f"{name} is not ready, so it gets no new pods. See `kubectl describe node {name}`.")
+        if labels := upgrade_labels(found):
+            yield warning(
+                f"the labels {', '.join(labels)} say that the GPU Operator is replacing the NVIDIA driver. If that "
+                "lasts, read the log of k8s-driver-manager in this node's driver pod."
+            )
         if found.cordoned:
             yield warning(
                 f"{name} is cordoned, so it gets no new pods. Run `kubectl uncordon {name}` when it is ready."
             )
-        elif found.ready and not deadlocks:
+        elif found.ready and not deadlocks and not labels:
             yield ok(f"the API server knows {name}, whose kubelet is {version}.")
 
 

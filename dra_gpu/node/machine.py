@@ -14,6 +14,7 @@ class Machine:
     # The command line of a child process that serves NVML calls for this machine.
     nvml_command: tuple[str, ...] = ()
     cuda_command: tuple[str, ...] = ()  # and of one that runs a kernel
+    follows_operator: bool = False  # the driver root is the host's /, or else the one that the GPU Operator names
 
     def boot_id(self) -> str:
         return (self.proc / "sys/kernel/random/boot_id").read_text().strip()

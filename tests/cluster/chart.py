@@ -22,7 +22,7 @@ from tests.waiting import wait_for
 CHART = ROOT / "deploy/helm/dra-gpu"
 RELEASE = NAMESPACE = "dra-gpu"
 # The chart keeps its pods off a node that has this label with this value.
-PAUSE_LABEL, PAUSED = "nvidia.com/gpu.deploy.dra-driver", "paused-for-driver-upgrade"
+PAUSE_LABEL, PAUSED = "eks.amazonaws.com/compute-type", "fargate"
 
 
 class Chart(Driver):

@@ -73,11 +73,7 @@ def test_xid_79_takes_one_gpu_from_both_apis_until_it_is_reset(chart, namespace,
     wait_offered(node, *range(8))
     assert chart.pod()["status"]["containerStatuses"] == first_pod["status"]["containerStatuses"]
 
-    # The GPU Operator sets this label before it unloads the NVIDIA driver.
-    node.api.patch(
-        "nodes", node.name, {"metadata": {"labels": {"nvidia.com/gpu.deploy.dra-driver": "paused-for-driver-upgrade"}}}
-    )
-    chart.wait_gone()
+    chart.stop()
     assert not any(control.attached(gpus, minor) for minor in range(8))
 
 

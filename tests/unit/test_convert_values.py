@@ -70,9 +70,9 @@ def test_values_under_the_name_of_a_subchart(dump):
     assert (ours, theirs) == (DEFAULTS, {"other": 1, "gpu-operator": {"psa": {"enabled": True}} | OFF})
 
 
-def test_the_label_that_lets_the_operator_replace_the_driver_is_named():
-    assert "nvidia.com/gpu.deploy.dra-driver=true" in convert("driver: {}").stderr
-    assert "gpu.deploy" not in convert("driver: {enabled: false}").stderr
+def test_what_can_block_an_upgrade_of_the_driver_is_named():
+    assert "DriverUpgradeBlocked" in convert("driver: {}").stderr
+    assert "DriverUpgradeBlocked" not in convert("driver: {enabled: false}").stderr
 
 
 def test_the_plain_result_is_our_values_with_the_operators_changes_as_a_comment():

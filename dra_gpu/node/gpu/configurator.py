@@ -48,6 +48,7 @@ class DeviceConfigurator:
         self.injector = injector  # replaced when the configuration changes
         self.common_edits: ContainerEdits | None = None  # as last found
         self._pods_seen: dict[str, dict[str, Pod]] = {}  # by holder
+        self._ended: set[str] = set()  # the holders whose pods have ended, and whose undo has not finished
         self._refusals: dict[str, tuple[bool, float]] = {}  # by GPU: the MIG mode that it refused, and when
         self._obstacles: dict[tuple[str, str], tuple[Obstacle, float]] = {}  # by kind and GPU, each with its end
 
@@ -77,6 +78,7 @@ class DeviceConfigurator:
 
     def apply(self, entry: LedgerEntry) -> None:
         """Call `plan` first: this relies on the state of the GPUs that it has just read."""
+        self._ended.discard(entry.id)
         for change in entry.changes:
             uuid = change.gpu_uuid
             gpu = self._gpus(entry)[uuid]
@@ -97,7 +99,10 @@ class DeviceConfigurator:
     def undo(self, entry: LedgerEntry, others: Sequence[LedgerEntry]) -> None:
         """Uses only the recorded changes, which another release or NVIDIA's DRA driver may have made."""
         self._pods_seen.pop(entry.id, None)
-        still_needed = {name for other in others if other.state != "reserved" for name in _daemon_names(other)}
+        self._ended.add(entry.id)
+        # Two holders that only wait for NVML must not keep each other's MPS daemon, which holds the kernel module.
+        clients = (o for o in others if o.state == "active" or (o.state == "releasing" and o.id not in self._ended))
+        still_needed = {name for other in clients for name in _daemon_names(other)}
         for name in _daemon_names(entry) - still_needed:
             self._mps.remove(name)
         for change in changes_to_undo(entry, others, self.boot_id()):
@@ -108,6 +113,7 @@ class DeviceConfigurator:
                 self._write_setting(uuid, change.kind, change.before)
             elif (mig := self._hardware.refresh(uuid).mig) and not mig.instances:
                 self._hardware.set_mig_mode(uuid, change.before == "on")
+        self._ended.discard(entry.id)
 
     def edits(self, entry: LedgerEntry) -> tuple[ContainerEdits, dict[str, ContainerEdits]]:
         """What every container of the holder gets, and what each CDI device adds. Makes no NVML call."""
@@ -229,6 +235,7 @@ class DeviceConfigurator:
     def _read_setting(self, gpu_uuid: str, kind: str) -> str:
         if kind != "time-slice":
             return str(self._hardware.compute_mode(gpu_uuid))
+        self._hardware.require_open()
         try:
             return get_time_slice(self._machine, gpu_uuid)
         except InputError:

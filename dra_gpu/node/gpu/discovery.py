@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dra_gpu.core.codec import decode
-from dra_gpu.node.files import HostError
+from dra_gpu.node.files import HostError, status_of
 from dra_gpu.node.gpu import host
 from dra_gpu.node.gpu.child import CHECK_THE_DRIVER, FROZEN, Child, RequestError
 from dra_gpu.node.machine import Machine
@@ -29,6 +29,13 @@ class Discovery:
     reports: tuple[Report, ...] = ()
     unidentified: tuple[tuple[int, Failure], ...] = ()  # by index, the GPUs that did not even give their UUID
     opens_all: bool = False  # a session cannot have one GPU open without all the others
+
+
+def closed_discovery(machine: Machine, reason: str, now: float) -> Discovery:
+    """Stands for a discovery while NVML must stay closed. Raises HostError."""
+    unloaded = status_of(machine.proc / "driver/nvidia/version") is None
+    present = not unloaded or host.has_nvidia_gpu(machine)
+    return Discovery(now, host.boot_id(machine), present, problem=reason, unloaded=unloaded)
 
 
 def run_discovery(machine: Machine, child: Child, limits: Limits, *, hurry: bool) -> Discovery:

@@ -104,6 +104,20 @@ class Hardware:
             self._supervisor.unneeded = unneeded
             self._supervisor.wake()
 
+    def keep_nvml_closed(self, reason: str | None) -> None:
+        """End every NVML process and start none, so that the kernel module can be unloaded. None undoes it.
+
+        Meanwhile `reason` is the state's problem, and every request fails with it.
+        """
+        if reason != self._supervisor.closed_because:
+            self._supervisor.closed_because = reason
+            self._supervisor.wake()
+
+    def require_open(self) -> None:
+        """Call this before running a program that opens the NVIDIA driver, such as nvidia-smi."""
+        if reason := self._supervisor.closed_because:
+            raise TemporaryError(reason)
+
     def set_holders(self, entries: Iterable[LedgerEntry]) -> None:
         """Say what is in use."""
         if (holders := Holders.of(entries)) != self._supervisor.holders:

@@ -37,6 +37,7 @@ class Rediscovery:
         on_end: Callable[[], None],
     ) -> None:
         self.child: Child | None = None  # of the discovery that is under way
+        self.interrupted: Child | None = None  # what its discovery found says nothing about the GPUs
         self.needed = False  # the NVIDIA driver may have failed
         self.driver_changed = False  # since the last discovery that was applied
         self._machine, self._limits, self._store, self._children = machine, limits, store, children
@@ -61,6 +62,13 @@ class Rediscovery:
         if (changed or wanted) and waited >= min(self._back_off, longest):
             self._back_off = min(2 * self._back_off or self._limits.poll / 2, longest)
             self.start(fingerprint, watching=watching)
+
+    def interrupt(self) -> None:
+        """End the discovery that is under way. The next `reconcile` starts another without a pause."""
+        self.needed, self._back_off = True, 0.0
+        if child := self.child:
+            self.interrupted = child
+            child.kill()
 
     def start(self, fingerprint: tuple[object, ...], *, watching: bool) -> None:
         self.driver_changed |= self._fingerprint not in (None, fingerprint)

@@ -20,7 +20,7 @@ from dra_gpu.node.gpu import host
 from dra_gpu.node.gpu.attachment import Holders, Unneeded, gpus_to_watch
 from dra_gpu.node.gpu.child import CHECK_THE_DRIVER, Child, Notification, RequestError
 from dra_gpu.node.gpu.children import Children
-from dra_gpu.node.gpu.discovery import Discovery
+from dra_gpu.node.gpu.discovery import Discovery, closed_discovery
 from dra_gpu.node.gpu.monitor import Monitor
 from dra_gpu.node.gpu.probes import Probed, Probes
 from dra_gpu.node.gpu.rediscovery import Rediscovery
@@ -43,6 +43,8 @@ class Supervisor:
     def __init__(self, machine: Machine, limits: Limits, store: GpuStateStore) -> None:
         self.holders = Holders()  # call `wake` after a change to either
         self.unneeded = Unneeded()
+        self.closed_because: str | None = None  # while set, no child is started
+        self._machine = machine
         self._limits = limits
         self._store = store
         self._lock = threading.Condition()  # taken before the store's lock, and notified after each round
@@ -60,7 +62,8 @@ class Supervisor:
 
     def start(self) -> None:
         with self._lock:
-            self._discovery.start(self._fingerprint.take(), watching=False)
+            if not self.closed_because:
+                self._discovery.start(self._fingerprint.take(), watching=False)
         self._thread.start()
 
     def stop(self) -> None:
@@ -142,6 +145,8 @@ class Supervisor:
     def _ask(self, operation: str, target: Target, arguments: Sequence[object]) -> tuple[Child, Future[Any]]:
         if self._stopped:
             raise RequestError(STOPPING)
+        if reason := self.closed_because:
+            raise RequestError(Failure("driver", reason))
         monitor = self._monitor.child_for(target.name)
         child = monitor if monitor and self._children.only in (None, monitor) else self._children.borrow()
         if child.start_error:
@@ -173,7 +178,9 @@ class Supervisor:
         self._children.check()
         if monitor.child and monitor.child.ended:
             discovery.needed = True
-        if not self._resetting:
+        if reason := self.closed_because:
+            self._close(reason, now)
+        elif not self._resetting:
             discovery.reconcile(fingerprint, now, watching=monitor.child is not None)
         with self._store.reading() as known:
             watched, closing, probed = self._plan(known, now)
@@ -184,6 +191,15 @@ class Supervisor:
         pause = self._limits.poll * (SETTLED_POLLS if monitor.child and may_start else 1)
         silent_in = monitor.child.silent_at - now if monitor.child else 0
         return min(pause, next_probe, silent_in if silent_in > 0 else math.inf)
+
+    def _close(self, reason: str, now: float) -> None:
+        """With a problem, nothing is watched or probed, and every child ends once its requests are answered."""
+        self._discovery.interrupt()
+        found = closed_discovery(self._machine, reason, now)
+        with self._store.changing() as known:
+            if known.discovery is None or replace(known.discovery, at=now) != found:
+                self._monitor.read_before_closing({uuid: known.target(uuid) for uuid in known.gpus})
+                known.apply_discovery(found, driver_changed=False)
 
     def _plan(self, known: GpuState, now: float) -> tuple[dict[str, Target], dict[str, Target], dict[str, Probed]]:
         """The GPUs to watch, the sound ones that are not to be watched, and those to probe."""
@@ -232,7 +248,7 @@ class Supervisor:
 
     def _apply_discovery(self, child: Child, found: Discovery) -> bool:
         with self._lock:
-            if self._stopped:
+            if self._stopped or self.closed_because or child is self._discovery.interrupted:
                 return False
             self._discovery.needed = any(self._renewals.doubts(child, report) for report in found.reports)
             if self._discovery.needed:

@@ -63,6 +63,7 @@ class Broker:
         self._why_taken = why_taken
         self._ledger, self._locks, self._specs, self._configurator = ledger, locks, specs, configurator
         self._runtime_knows_gids, self._on_change = runtime_knows_gids, on_change
+        self._release_errors: dict[str, str] = {}  # by holder, as last logged
 
     def reserve(
         self,
@@ -180,10 +181,13 @@ class Broker:
                             return False  # a pod was added after the `may_be_running` check
                         self._specs.remove_copy(current)
                         self._ledger.drop(current.id)
+                    self._release_errors.pop(current.id, None)
                     self._on_change()
                     return True
             except DraGpuError as error:
-                log.warning("cannot release yet; the devices stay held", holder=current.id, error=str(error))
+                if self._release_errors.get(current.id) != str(error):  # it is tried twice a second
+                    self._release_errors[current.id] = str(error)
+                    log.warning("cannot release yet; the devices stay held", holder=current.id, error=str(error))
             if current.state != "reserved":
                 with contextlib.suppress(TemporaryError):  # an active entry is held too, and released later
                     self._update(current, lambda latest: replace(latest, state="releasing"))

@@ -11,6 +11,7 @@ from pathlib import Path
 import structlog
 
 from dra_gpu.core.errors import DraGpuError, TemporaryError
+from dra_gpu.node.driver_root import current_driver_root
 from dra_gpu.node.files import replace_file, status_of
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.mps.mounts import mount_shared_memory, unmount
@@ -113,7 +114,7 @@ class _DaemonRunner:
         # `MpsControl.remove` waits for us only once the folder exists, so check that it has not just run.
         if not self._is_desired(daemon):
             return
-        with contextlib.closing(ControlProcess(self._machine.driver_root, daemon, self._home)) as process:
+        with contextlib.closing(ControlProcess(current_driver_root(self._machine), daemon, self._home)) as process:
             process.start(lambda: self._is_desired(daemon))
             with (self._home / "ready").open("w") as ready:
                 ready.write(daemon.digest())

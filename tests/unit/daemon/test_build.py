@@ -11,7 +11,15 @@ def test_an_instance_that_does_not_lead_only_observes_and_answers_kubelet(node):
     for step in daemon.steps.values():
         step.run = lambda name=step.name: ran.add(name)
         step.attempt()
-    assert ran == {"node", "runtime", "features", "device health", "gpu handles", "queue"}
+    assert ran >= {"driver upgrade", "driver root"}  # each instance has NVML processes of its own
+    assert ran - {"driver upgrade", "driver root"} == {
+        "node",
+        "runtime",
+        "features",
+        "device health",
+        "gpu handles",
+        "queue",
+    }
 
 
 def test_a_slow_label_patch_or_runtime_delays_no_report_of_a_fault(node):

@@ -53,6 +53,8 @@ template, and replacing an MPS pod ends its clients' work. A template on which M
   {{- range list $installed.spec.template.spec (include "dra-gpu.mpsPod" . | fromYaml).spec }}
     {{- $container := first .containers }}
     {{- $json := list .nodeSelector .affinity .tolerations .runtimeClassName $container.args $container.env | toJson }}
+    {{- /* Release 0.1.0 had this term, which is no reason to replace a pod. */}}
+    {{- $json = replace `{"key":"nvidia.com/gpu.deploy.dra-driver","operator":"NotIn","values":["paused-for-driver-upgrade"]}` "" $json }}
     {{- /* The API server stores no empty field. */}}
     {{- $needs = append $needs (regexReplaceAll `"\w+":(""|\[\])|,` $json "") }}
   {{- end }}

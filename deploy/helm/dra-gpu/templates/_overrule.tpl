@@ -72,9 +72,8 @@ away with it. dra-gpu is idle on a node without GPUs, so it can do without them,
 */}}
 {{- define "dra-gpu.placeWithoutNfd" -}}
 {{- $v := . }}
-{{- /* The GPU Operator sets the first while it replaces the NVIDIA driver. Nodes with the second cannot run DaemonSets. */}}
+{{- /* Fargate cannot run DaemonSets. */}}
 {{- $anyNode := dict "matchExpressions" (list
-  (dict "key" "nvidia.com/gpu.deploy.dra-driver" "operator" "NotIn" "values" (list "paused-for-driver-upgrade"))
   (dict "key" "eks.amazonaws.com/compute-type" "operator" "NotIn" "values" (list "fargate"))
 ) }}
 {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
@@ -105,7 +104,7 @@ away with it. dra-gpu is idle on a node without GPUs, so it can do without them,
     {{- if $kept }}{{ $_ := set $term "matchExpressions" $kept }}{{ end }}
     {{- $terms = append $terms $term }}
   {{- end }}
-  {{- /* The other terms, such as NVIDIA's for nvidia.com/gpu.present, would only keep the pod on a paused node. */}}
+  {{- /* The other terms, such as NVIDIA's for nvidia.com/gpu.present, would add nothing. */}}
   {{- if $terms }}{{ $_ := set $selector "nodeSelectorTerms" (ternary (list $anyNode) $terms (and (has $anyNode $terms) (hasKey $v.overruled "affinity"))) }}{{ end }}
 {{- end }}
 {{- end }}
