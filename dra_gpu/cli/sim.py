@@ -32,6 +32,12 @@ ONE_GPU = click.Option(["--gpu"], help="Only this GPU.")
 LOST_ERROR = click.Option(["--error", "code"], default="GPU_IS_LOST", show_default=True, help="What NVML then answers.")
 OFF = click.Option(["--off"], is_flag=True, help="Destroy all instances and turn MIG mode off.")
 MEMORY = click.Option(["--memory", "memory_mib"], type=int, default=512, show_default=True, help="In MiB.")
+PROCESS = (
+    click.Option(["--utilization"], type=int, default=0, help="In percent."),
+    click.Option(["--kind"], type=click.Choice(["compute", "graphics", "mps"]), default="compute", show_default=True),
+    click.Option(["--also-graphics"], is_flag=True, help="List it among the graphics processes too."),
+    click.Option(["--memory-unavailable"], is_flag=True, help="Let NVML give no figure for its memory."),
+)
 END = click.Option(["--end"], is_flag=True, help="Take the process off the list.")
 START = click.Option(["--start"], type=int, help="The MIG instance that starts at this memory slice.")
 ONE_LOCK = click.Option(["--one-lock"], is_flag=True, help="Let the calls wait for each other, in every process.")
@@ -141,7 +147,7 @@ def mig(folder: Path, gpu: str, profiles: tuple[str, ...], off: bool, patience: 
         control.mig(folder, gpu, profiles, patience=patience)
 
 
-@command.command(params=[FOLDER, GPU, PID, MEMORY, END, START])
+@command.command(params=[FOLDER, GPU, PID, MEMORY, *PROCESS, END, START])
 def process(folder: Path, gpu: str, pid: int, end: bool, **options: Any) -> None:
     """List a process as running on a GPU."""
     if end:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from dra_gpu.sim.state import Process
@@ -15,10 +16,14 @@ def own_namespace() -> int | None:
     return None
 
 
-def pid_here(process: Process) -> int | None:
-    """A made-up process shows only in its own namespace. A real one also shows in those above it."""
-    if process.pid_namespace in (None, own_namespace()):
-        return process.pid
+def visible(processes: Iterable[Process]) -> list[tuple[Process, int]]:
+    """Each with its PID here. A made-up process shows only in its own namespace, and a real one in those above too."""
+    here = (None, own_namespace())
+    pids = ((each, each.pid if each.pid_namespace in here else _pid_from_above(each)) for each in processes)
+    return [(process, pid) for process, pid in pids if pid]
+
+
+def _pid_from_above(process: Process) -> int | None:
     for folder in PROC.glob("[0-9]*"):
         with contextlib.suppress(OSError):
             inside = (folder / "ns/pid").stat().st_ino == process.pid_namespace

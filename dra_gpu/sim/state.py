@@ -183,6 +183,9 @@ class Process:
     gpu_instance: int = NO_INSTANCE
     compute_instance: int = NO_INSTANCE
     pid_namespace: int | None = None  # the inode of the one in which it has that PID. None: every one
+    utilization: int = 0
+    also_graphics: bool = False  # both lists have it, each with all its memory
+    memory_unavailable: bool = False
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from dra_gpu.core.codec import decode
 from dra_gpu.core.errors import TemporaryError
 from dra_gpu.core.gpu.health import HealthRules
 from dra_gpu.core.gpu.inventory import Fault, Gpu
+from dra_gpu.core.gpu.processes import GpuProcess
 from dra_gpu.core.gpu.readings import Readings
 from dra_gpu.core.ledger.device_ref import DeviceRef, Partition
 from dra_gpu.core.ledger.entries import LedgerEntry
@@ -204,6 +205,13 @@ class Hardware:
                 if uuid in known.gpus:
                     readings[uuid] = replace(readings.get(uuid, Readings()), last_xid=xid)
         return readings
+
+    def processes(self) -> Mapping[str, tuple[GpuProcess, ...]]:
+        """By GPU UUID, without the GPUs that we keep closed, that are slow, or whose processes NVML does not list."""
+        answers = self._supervisor.ask_processes()
+        futures.wait(answers.values(), SCRAPE_SHARE * self._limits.query)
+        done = {uuid: answer for uuid, answer in answers.items() if answer.done() and not answer.exception()}
+        return {uuid: decode(tuple[GpuProcess, ...], answer.result()) for uuid, answer in done.items()}
 
     def xid_counts(self) -> Mapping[tuple[str, int], int]:
         """By GPU UUID and XID, since this process started."""

@@ -142,6 +142,12 @@ class Supervisor:
                     answers[uuid] = child.ask("readings", known.target(uuid), [instance.id for instance in wanted])
         return answers
 
+    def ask_processes(self) -> dict[str, Future[Any]]:
+        """Of each GPU that the monitor watches."""
+        with self._lock, self._store.reading() as known:
+            child, uuids = self._monitor.child, (self._monitor.watches.keys() & known.gpus.keys()) - self.unneeded.gpus
+            return {uuid: child.ask("processes", known.target(uuid)) for uuid in uuids} if child else {}
+
     def _ask(self, operation: str, target: Target, arguments: Sequence[object]) -> tuple[Child, Future[Any]]:
         if self._stopped:
             raise RequestError(STOPPING)

@@ -35,6 +35,7 @@ class Query:
     version: int | None = None  # of its structure
     items: Any = None  # the C type of the items, where it fills a list
     count_first: bool = False  # the list's length comes before the list
+    after: tuple[Any, ...] = ()  # the arguments that follow the list and its length
 
 
 def _each(values: Iterable[int]) -> tuple[tuple[int, ...], ...]:
@@ -109,6 +110,7 @@ OF_GPU = (
     _one("nvmlDeviceGetTemperature", inputs=_each([pynvml.NVML_TEMPERATURE_GPU])),
     _one("nvmlDeviceGetTemperatureV", pynvml.c_nvmlTemperature_v1_t, version=pynvml.nvmlTemperature_v1),
     _one("nvmlDeviceGetPowerUsage"),
+    Query("nvmlDeviceGetProcessUtilization", items=pynvml.c_nvmlProcessUtilizationSample_t, after=(LONG(0),)),
     _one("nvmlDeviceGetTotalEnergyConsumption", LONG),
     _one("nvmlDeviceGetClockInfo", inputs=_each(range(pynvml.NVML_CLOCK_COUNT))),
     _numbers("nvmlDeviceGetEccMode", "current", "pending"),

@@ -11,7 +11,7 @@ import pynvml
 from dra_gpu.node.nvml.queries import FIELD_VALUES, HANDLE, TEXT, Query
 
 # Addresses and times say nothing about the machine, and the caller sets the version.
-NOT_KEPT = ("timestamp", "latencyUsec", "version")
+NOT_KEPT = ("timestamp", "timeStamp", "latencyUsec", "version")
 LIST_LENGTH = 1024  # more processes than a GPU can run
 UUID_BYTES = ctypes.c_uint8 * 16
 
@@ -45,7 +45,7 @@ def ask(library: object, query: Query, *arguments: Any) -> Reply:
 def _ask_for_list(function: Any, query: Query, arguments: Sequence[Any]) -> Reply:
     items, count = (query.items * LIST_LENGTH)(), ctypes.c_uint(LIST_LENGTH)
     pointers = (ctypes.byref(count), items) if query.count_first else (items, ctypes.byref(count))
-    if code := function(*arguments, *pointers):
+    if code := function(*arguments, *pointers, *query.after):
         return Reply(code, {}, [])
     found = items[: count.value]
     if query.items is HANDLE:

@@ -14,7 +14,7 @@ import pynvml
 from dra_gpu.core.codec import decode
 from dra_gpu.core.errors import DraGpuError
 from dra_gpu.core.ledger.device_ref import Partition
-from dra_gpu.node.nvml import describe, mig_changes
+from dra_gpu.node.nvml import describe, mig_changes, processes
 from dra_gpu.node.nvml.board import Board, Send
 from dra_gpu.node.nvml.calls import CallError, call, optional, work_on
 from dra_gpu.node.nvml.protocol import Limits, Report, Target
@@ -75,6 +75,8 @@ class Session:
                 return board.busy(decode(Partition, arguments[0]) if arguments[0] else None)
             case "readings":
                 return board.readings(*arguments)
+            case "processes":
+                return processes.read_processes(board.new_handle())
             case _:
                 raise ValueError(f"unknown operation {operation!r}")
         return None

@@ -9,14 +9,16 @@ from pathlib import Path
 import pynvml
 
 from dra_gpu.sim.calls.output import fill, put, put_text, require_version
-from dra_gpu.sim.calls.table import DEVICE, GPU, INT, POINTER, POINTER_OR_NULL, UINT, call, number
+from dra_gpu.sim.calls.table import DEVICE, GPU, INT, MASK, POINTER, POINTER_OR_NULL, UINT, call, number
 from dra_gpu.sim.models import AMPERE
-from dra_gpu.sim.pid_namespaces import pid_here
+from dra_gpu.sim.pid_namespaces import visible
 from dra_gpu.sim.session import Session, Target
 from dra_gpu.sim.state import Code, Process, Refusal, found, require
 
 MIB = 2**20
 SAMPLING_MICROSECONDS = 200_000
+NOT_AVAILABLE = 2**64 - 1
+SAMPLE_BUFFER = 100  # the size that NVML asks for, however few samples it has
 # The multiprocessors' and the video engines' clocks are an H100's, apart from the top one in the model.
 IDLE_MEGAHERTZ, IDLE_VIDEO_MEGAHERTZ, VIDEO_MEGAHERTZ = 345, 765, 1545
 
@@ -53,8 +55,10 @@ def _runs_on(process: Process, device: Target) -> bool:
 def processes(kind: str, session: Session, device: Target, count: int, array: int | None) -> None:
     if device.is_mig:
         session.subscribe(device)
-    there = (process for process in device.state.processes if process.kind == kind and _runs_on(process, device))
-    running = [(process, pid) for process in there if (pid := pid_here(process))]
+    listed = (
+        each for each in device.state.processes if each.kind == kind or (kind == "graphics" and each.also_graphics)
+    )
+    running = visible(process for process in listed if _runs_on(process, device))
     capacity = ctypes.c_uint.from_address(count).value if array else 0
     put(count, len(running))
     require(len(running) <= capacity, Code.INSUFFICIENT_SIZE)
@@ -63,7 +67,7 @@ def processes(kind: str, session: Session, device: Target, count: int, array: in
             pynvml.c_nvmlProcessInfo_v3_t,
             (array or 0) + position * ctypes.sizeof(pynvml.c_nvmlProcessInfo_v3_t),
             pid=pid,
-            usedGpuMemory=process.memory_mib * MIB,
+            usedGpuMemory=NOT_AVAILABLE if process.memory_unavailable else process.memory_mib * MIB,
             gpuInstanceId=process.gpu_instance,
             computeInstanceId=process.compute_instance,
         )
@@ -72,6 +76,21 @@ def processes(kind: str, session: Session, device: Target, count: int, array: in
 for _name, _kind in (("Compute", "compute"), ("Graphics", "graphics"), ("MPSCompute", "mps")):
     _enter = call(f"nvmlDeviceGet{_name}RunningProcesses_v3", DEVICE, POINTER, POINTER_OR_NULL)
     _enter(functools.partial(processes, _kind))
+
+
+@call("nvmlDeviceGetProcessUtilization", DEVICE, POINTER_OR_NULL, POINTER, MASK)
+def process_utilization(session: Session, device: Target, array: int | None, count: int, since: int) -> None:
+    """An idle process has no sample. Nor has a client of MPS, whose work counts as the server's."""
+    require(not device.state.mig_enabled, Code.NOT_SUPPORTED)
+    working = visible(process for process in device.state.processes if process.utilization and process.kind != "mps")
+    if not array or ctypes.c_uint.from_address(count).value < len(working):
+        put(count, max(SAMPLE_BUFFER, len(working)))
+        raise Refusal(Code.INSUFFICIENT_SIZE)
+    now, kind = time.time_ns() // 1000, pynvml.c_nvmlProcessUtilizationSample_t
+    require(working and since < now, Code.NOT_FOUND)
+    put(count, len(working))
+    for position, (process, pid) in enumerate(working):
+        fill(kind, array + position * ctypes.sizeof(kind), pid=pid, timeStamp=now, smUtil=process.utilization)
 
 
 @call("nvmlSystemGetProcessName", UINT, POINTER, UINT)
@@ -89,7 +108,8 @@ def process_name(session: Session, pid: int, out: int, size: int) -> None:
 def utilization(session: Session, device: Target, out: int) -> None:
     require(not device.state.mig_enabled, Code.NOT_SUPPORTED)
     readings = device.state.readings
-    fill(pynvml.c_nvmlUtilization_t, out, gpu=readings.utilization, memory=readings.memory_utilization)
+    percent = max(readings.utilization, min(100, sum(process.utilization for process in device.state.processes)))
+    fill(pynvml.c_nvmlUtilization_t, out, gpu=percent, memory=readings.memory_utilization)
 
 
 @call("nvmlDeviceGetEncoderUtilization", DEVICE, POINTER, POINTER)

@@ -84,15 +84,20 @@ def add_process(
     kind: Literal["compute", "graphics", "mps"] = "compute",
     start: int | None = None,
     compute_instance: int | None = None,
+    utilization: int = 0,
+    also_graphics: bool = False,
+    memory_unavailable: bool = False,
 ) -> None:
     """NVML lists this process until it is removed, whether or not it exists. `pid` is in the caller's namespace."""
     _require_range("a process ID", pid, 1, 2**22)
     _require_range("a process's memory in MiB", memory_mib, 0, 2**20)
+    _require_range("utilization", utilization, 0, 100)
     if kind not in ("compute", "graphics", "mps"):
         raise InputError(f"{kind!r} is no kind of process. Choose from compute, graphics, mps.")
 
     def added(board: Board, state: GpuState) -> GpuState:
-        process = Process(pid, kind, memory_mib, *_instance_ids(board, state, start, compute_instance), own_namespace())
+        ids = _instance_ids(board, state, start, compute_instance)
+        process = Process(pid, kind, memory_mib, *ids, own_namespace(), utilization, also_graphics, memory_unavailable)
         return replace(state, processes=(*(other for other in state.processes if other.pid != pid), process))
 
     _change(folder, gpu, added)
