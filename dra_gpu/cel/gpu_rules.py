@@ -64,6 +64,7 @@ def _policy(gpu: Gpu, rule: Rule, config: Config) -> GpuPolicy:
         mig=rule.mig or (config.default_mig if gpu.mig else "static"),
         shares=rule.shares,
         enforce_mps=rule.enforce_mps,
+        evict_overuse=rule.evict_overuse,
         consumable=None if rule.shares else config.default_shares,
     )
 

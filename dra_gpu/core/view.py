@@ -24,6 +24,7 @@ class GpuPolicy:
     shares: int | Literal["memory"] | None = None
     enforce_mps: bool = False
     consumable: Consumable | None = None  # only where the rule has no `shares`
+    evict_overuse: bool = False
 
     def offers(self, api: Api) -> bool:
         return not self.exclude and api in self.apis

@@ -39,6 +39,10 @@ from dra_gpu.daemon.readiness import Readiness
 from dra_gpu.daemon.reset.interrupted import finish_interrupted
 from dra_gpu.daemon.settings import Settings
 from dra_gpu.daemon.state import NodeState
+from dra_gpu.daemon.watchdog.loop import Watchdog
+from dra_gpu.daemon.watchdog.overuse import OveruseHandler
+from dra_gpu.daemon.watchdog.sampler import PodSampler
+from dra_gpu.daemon.watchdog.strays import StrayReporter
 from dra_gpu.daemon.withdrawals import WithdrawalCheck
 from dra_gpu.kube.client import Client
 from dra_gpu.kube.configuration import uses_service_account
@@ -223,6 +227,10 @@ def build(
     ]
     repairs = [as_leader("maintenance", partial(finish_interrupted, state, maintenance, resetter, events, jobs))]
     leftovers = LeftoverReporter(state, node, pods, machine, hardware, folder / "mps", events, clock)
+    sampler = PodSampler(state, hardware, pods, machine.host_root / "proc", clock)
+    overuse, strays = OveruseHandler(pods, events, metrics), StrayReporter(pods, events)
+    watchdog = Watchdog(state, sampler, overuse, strays, ProblemReporter(events), clock)
+    gpu_users = [as_leader("watchdog", watchdog.reconcile), as_leader("leftovers", leftovers.record_events)]
     label = partial(label_node, state, node, machine, in_pod=uses_service_account(settings.kubeconfig))
     withdrawals = WithdrawalCheck(state, publisher, pod_resources, notifier, clock)
     poll, watch = (partial(Reconciler, notifier=notifier, interval=seconds) for seconds in (TICK, RESYNC))
@@ -238,12 +246,12 @@ def build(
         watch([as_leader("allocatable", partial(allocatable.reconcile, shim.resend_lists))]),
         watch(health, debounce=DEBOUNCE_SECONDS),
         watch([*reports, *repairs], debounce=DEBOUNCE_SECONDS),
-        watch([as_leader("leftovers", leftovers.record_events)], debounce=DEBOUNCE_SECONDS),
+        watch(gpu_users, debounce=DEBOUNCE_SECONDS),
         watch([as_leader("withdrawals", withdrawals.reconcile), as_leader("labels", label)], debounce=DEBOUNCE_SECONDS),
     ]
     # The shim stops before the next leader starts its own: kubelet closes the newest stream when an older one ends.
     shutdown = [jobs.stop, shim.drain, instance.resign, registration.stop]
-    exporter = Exporter(settings, metrics, state, hardware, pods, checkpoint, lambda: not readiness.problems())
+    exporter = Exporter(settings, metrics, state, hardware, pods, checkpoint, lambda: not readiness.problems(), sampler)
     return Daemon(
         reconcilers, shutdown, instance, reloader, upgrade, driver_root, readiness, exporter, node, preparer, allocator
     )

@@ -89,7 +89,13 @@ class PodInformer:
         return False
 
     def may_delete(self) -> bool:
-        review = {"spec": {"resourceAttributes": {"verb": "delete", "resource": "pods"}}}
+        return self._may(verb="delete")
+
+    def may_evict(self) -> bool:
+        return self._may(verb="create", subresource="eviction")
+
+    def _may(self, **attributes: str) -> bool:
+        review = {"spec": {"resourceAttributes": {"resource": "pods", **attributes}}}
         reply = self._client.request("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
         return bool(reply["status"]["allowed"])
 

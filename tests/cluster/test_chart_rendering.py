@@ -138,6 +138,10 @@ def test_the_install_page_lists_exactly_the_values_of_the_schema():
         ("{deleteWaitingPods: true, admissionPolicies: {confineDriver: false}}", "deleteWaitingPods needs"),
         ("{retryPods: true, admissionPolicies: {confineDriver: false}}", "retryPods needs"),
         ("{evictFromFailedGpus: true, admissionPolicies: {confineDriver: false}}", "evictFromFailedGpus needs"),
+        (
+            "{config: {map: {a: {gpus: [{overuse: evict}]}}}, admissionPolicies: {confineDriver: false}}",
+            "evictOverusingPods needs",
+        ),
         ("{legacy: {mode: extendedResource}, resourceApiVersion: resource.k8s.io/v1beta1}", "legacy.mode"),
     ],
 )
@@ -250,6 +254,22 @@ def test_every_right_to_write_has_a_policy():
     policies = [item["spec"] for (kind, _), item in objects.items() if kind == "ValidatingAdmissionPolicy"]
     guards = [spec["matchConstraints"]["resourceRules"][0] for spec in policies if spec["failurePolicy"] == "Fail"]
     assert written == {name for rule in guards for name in rule["resources"]}
+
+
+@pytest.mark.parametrize(
+    ("values", "granted"),
+    [
+        ("config: {map: {a: {gpus: [{shares: 4, overuse: report}]}, b: '# overuse: evict'}}", False),
+        ("config: {map: {a: {gpus: [{shares: 4, overuse: evict}]}, b: {}}}", True),
+        ("{evictOverusingPods: null, config: {map: {a: 'gpus: [{shares: 4, overuse: Evict}]'}}}", True),
+        ("{evictOverusingPods: false, config: {map: {a: {gpus: [{shares: 4, overuse: evict}]}}}}", False),
+        ("{evictOverusingPods: true, config: {name: own}}", True),
+    ],
+)
+def test_overuse_brings_the_right_to_evict_and_its_policy_only_when_asked(values, granted):
+    objects = render(values)
+    assert any("pods/eviction" in rule["resources"] for rule in objects["ClusterRole", "dra-gpu"]["rules"]) is granted
+    assert (("ValidatingAdmissionPolicy", "dra-gpu-evictions") in objects) is granted
 
 
 def test_without_the_policies_the_token_may_only_read_pods():

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from dra_gpu.core.errors import TemporaryError
+from dra_gpu.core.gpu.sharing import Mps, Sharing
 from dra_gpu.core.gpu.users import users_of
 from dra_gpu.core.kube.objects import pod_from
 from dra_gpu.core.ledger.device_ref import DeviceRef, Partition, Share
@@ -19,6 +20,7 @@ from dra_gpu.core.view import NodeView
 from dra_gpu.daemon.metrics import exporter
 from dra_gpu.daemon.metrics.counters import Metrics
 from dra_gpu.daemon.settings import Settings
+from dra_gpu.daemon.watchdog.sampler import PodSampler
 from dra_gpu.kubelet.checkpoint import Assignment, Checkpoint
 from dra_gpu.node.gpu.hardware import Limits
 from dra_gpu.sim import control
@@ -104,12 +106,14 @@ class Node:
         state = SimpleNamespace(snapshot=self.snapshot, complete_snapshot=self.snapshot)
         checkpoint = SimpleNamespace(read=lambda: Checkpoint(tuple(self.assignments)))
         pods = SimpleNamespace(by_uid=self.pods)
-        return exporter.Exporter(self.settings, self.metrics, state, self.hardware, pods, checkpoint, lambda: True)
+        sampler = PodSampler(state, self.rig.hardware, pods, Path("/proc"), FakeClock())
+        parts = (self.settings, self.metrics, state, self.hardware, pods, checkpoint, lambda: True, sampler)
+        return exporter.Exporter(*parts)
 
     def snapshot(self):
         state, numbers = self.rig.hardware.state(), {uuid: minor for minor, uuid in enumerate(self.rig.uuids)}
         view = NodeView(state.inventory, numbers, {}, tuple(self.entries), state.faults)
-        return SimpleNamespace(hardware=state, claims_view=view, queue=Queue())
+        return SimpleNamespace(hardware=state, view=view, claims_view=view, queue=Queue())
 
     def hold(self, entry, its_pod):
         self.entries.append(entry)
@@ -131,7 +135,8 @@ def busy(tmp_path_factory):
     node, slot = Node(rig), lambda number: DeviceRef(rig.uuids[1], share=Share("replicas", 4, number))
     node.hold(claim("whole", DeviceRef(rig.uuids[0])), pod("train", using("main", "whole"), claims=["whole"]))
     node.hold(answer("1", "two-slots", slot(0), slot(1)), pod("two-slots", limited("main")))
-    node.hold(answer("2", "one-slot", slot(2)), pod("one-slot", limited("main")))
+    under_mps = (GrantedDevice("id", slot(2), sharing=Sharing(mps=Mps("replicas", 25, 1000))),)
+    node.hold(replace(answer("2", "one-slot"), grants=under_mps), pod("one-slot", limited("main")))
     for instance in rig.gpu(2).mig.instances:
         name, partition = f"size-{instance.placement.size}", Partition(instance.profile_id, instance.placement)
         node.hold(claim(name, DeviceRef(rig.uuids[2], partition)), pod(name, using("main", name), claims=[name]))

@@ -31,6 +31,7 @@ config:
 retryPods: auto
 deleteWaitingPods: auto
 evictFromFailedGpus: false
+evictOverusingPods: auto
 admissionPolicies:
   confineDriver: true
   checkClaims: true

@@ -9,7 +9,7 @@ from dra_gpu.core.ledger.entries import Api
 from dra_gpu.core.view import Consumable
 from dra_gpu.core.wording import quoted
 
-RULE_KEYS = ("select", "exclude", "apis", "mig", "shares", "enforce")
+RULE_KEYS = ("select", "exclude", "apis", "mig", "shares", "enforce", "overuse")
 APIS: tuple[Api, ...] = ("dra", "legacy")
 MIG_MODES: tuple[Literal["static", "dynamic"], ...] = ("static", "dynamic")
 GATES_ALWAYS_ON = ("TimeSlicingSettings", "MPSSupport", "NVMLDeviceHealthCheck", "ConsumableShares")
@@ -40,6 +40,7 @@ def _rule(entry: Value) -> Rule:
         mig=fields["mig"].choice(*MIG_MODES),
         shares=_shares(fields["shares"]),
         enforce_mps=fields["enforce"].choice("mps") is not None,
+        evict_overuse=fields["overuse"].choice("report", "evict") == "evict",
         where=entry.where,
     )
     if rule.enforce_mps and not fields["shares"].given:
@@ -47,7 +48,7 @@ def _rule(entry: Value) -> Rule:
     if rule.enforce_mps and isinstance(rule.shares, int) and rule.shares > MAX_MPS_CLIENTS:
         fields["shares"].fail(f"MPS serves at most {MAX_MPS_CLIENTS} clients on a GPU. Lower it, or drop enforce.")
     if rule.exclude or "dra" not in rule.apis:
-        for key in ("apis", "mig", "shares") if rule.exclude else ("mig", "shares"):
+        for key in ("apis", "mig", "shares", "overuse") if rule.exclude else ("mig", "shares"):
             if fields[key].given:
                 fields[key].warn("has no effect: the rule keeps its GPUs from claims.")
     return rule

@@ -26,6 +26,7 @@ class Rule:
     mig: Literal["static", "dynamic"] | None = None
     shares: int | Literal["memory"] | None = None
     enforce_mps: bool = False
+    evict_overuse: bool = False
     where: str = field(default="gpus", compare=False)  # file, line and path, for messages
 
 

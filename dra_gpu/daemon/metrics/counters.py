@@ -37,6 +37,7 @@ class Metrics:
         self.slice_writes = counter("dra_gpu_slice_writes", "Writes of ResourceSlices.")
         self.failed_admissions = counter("dra_gpu_failed_admissions", "Pods that kubelet could not give their GPUs.")
         self.rescheduled_pods = counter("dra_gpu_rescheduled_pods", "Waiting pods that were deleted, to be replaced.")
+        self.overuse_evictions = counter("dra_gpu_overuse_evictions", "Pods evicted for exceeding their shares.")
         allocate = _Series(
             counter("dra_gpu_allocations", "Allocate calls that were granted."),
             counter("dra_gpu_allocation_errors", "Allocate calls that were refused."),

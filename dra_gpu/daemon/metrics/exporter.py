@@ -19,8 +19,10 @@ from dra_gpu.daemon.metrics.counters import Metrics
 from dra_gpu.daemon.metrics.families import family
 from dra_gpu.daemon.metrics.gpus import gpu_families
 from dra_gpu.daemon.metrics.node import node_families, queue_families
+from dra_gpu.daemon.metrics.pods import pod_families
 from dra_gpu.daemon.settings import Settings
 from dra_gpu.daemon.state import NodeState
+from dra_gpu.daemon.watchdog.sampler import PodSampler
 from dra_gpu.kube.objects import PodInformer
 from dra_gpu.kubelet.checkpoint import CheckpointReader
 from dra_gpu.node.gpu.hardware import Hardware
@@ -40,6 +42,7 @@ class Exporter:
     _pods: PodInformer
     _checkpoint: CheckpointReader
     _is_ready: Callable[[], bool]
+    _sampler: PodSampler
     _reading: threading.Lock = field(default_factory=threading.Lock)
     _last: tuple[float, Mapping[str, Readings]] = (-math.inf, {})
 
@@ -63,6 +66,7 @@ class Exporter:
         if readings is not None:
             inventory = snapshot.hardware.inventory  # unlike the view's, it has the partitions that we created
             yield from gpu_families(node, inventory, view.numbers, readings, self._users(view.entries))
+            yield from pod_families(node, inventory, view.numbers, self._sampler.sample(REUSE_SECONDS))
 
     def _readings(self) -> Mapping[str, Readings]:
         with self._reading:

@@ -64,7 +64,7 @@ def gpu_families(
             continue
         instances: Sequence[GpuInstance | None] = (gpu.mig and gpu.mig.instances) or [None]
         for instance in instances:
-            own, partition = board.of_instance(instance.id) if instance else board, _partition_labels(gpu, instance)
+            own, partition = board.of_instance(instance.id) if instance else board, partition_labels(gpu, instance)
             labels = _gpu_labels(node, gpu, inventory.driver_version) | partition
             here = [user for user in users if user.is_on(gpu, instance)]
             series += [(labels | _user_labels(user) | _claim_labels(node, user), own) for user in here]
@@ -101,7 +101,7 @@ def _gpu_labels(node: str, gpu: Gpu, driver_version: str) -> dict[str, str]:
     }
 
 
-def _partition_labels(gpu: Gpu, instance: GpuInstance | None) -> dict[str, str]:
+def partition_labels(gpu: Gpu, instance: GpuInstance | None) -> dict[str, str]:
     if gpu.mig is None or instance is None:
         return {}
     profile = gpu.mig.profile(instance.profile_id)

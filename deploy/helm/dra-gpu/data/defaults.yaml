@@ -12,6 +12,7 @@ mig: {dynamic: false}
 mps: {enabled: auto, keepPodSpec: true, resources: {}}
 config: {map: {}, fallbackStrategies: [named, single]}
 evictFromFailedGpus: false
+evictOverusingPods: auto
 admissionPolicies: {confineDriver: true, checkClaims: true}
 nvidiaDeviceClasses: auto
 metrics:

@@ -7,7 +7,7 @@ effective:
     priorityClassName, runtimeClassName, resources, updateStrategy, env, podAnnotations, podLabels, podSecurityContext,
     securityContext, serviceAccount, nameOverride, fullnameOverride, namespaceOverride, global, kubeletPlugin, featureGates,
     consumableShares, nvidiaCDIHookPath, nvidiaDevRoot, migStrategy, gdrcopyEnabled, gdsEnabled, mofedEnabled, devicePlugin,
-    gfd, cdi,
+    gfd, cdi, evictOverusingPods,
   ]
   cdi: [nvidiaHookPath]
   config: [map, name, default, fallbackStrategies]

@@ -13,7 +13,7 @@
 
 {{- define "dra-gpu.check" -}}
 {{- $v := . }}
-{{- range list "retryPods" "deleteWaitingPods" "evictFromFailedGpus" }}
+{{- range list "retryPods" "deleteWaitingPods" "evictFromFailedGpus" "evictOverusingPods" }}
   {{- if and (get $v .) (not $v.admissionPolicies.confineDriver) }}
     {{- fail (printf "%s needs admissionPolicies.confineDriver=true: without that policy each node's token could act on every pod in the cluster." .) }}
   {{- end }}

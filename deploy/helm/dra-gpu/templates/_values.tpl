@@ -43,6 +43,18 @@ The values in force, as YAML: ours, overlaid with those that NVIDIA's charts spe
 {{- range list "retryPods" "deleteWaitingPods" }}
   {{- if not (kindIs "bool" (get $v .)) }}{{ $_ = set $v . $v.admissionPolicies.confineDriver }}{{ end }}
 {{- end }}
+{{- if not (kindIs "bool" $v.evictOverusingPods) }}
+  {{- $_ = set $v "evictOverusingPods" false }}
+  {{- range $v.config.map }}
+    {{- $config := . }}
+    {{- if kindIs "string" . }}{{ $config = fromYaml . }}{{ end }}
+    {{- if and (kindIs "map" $config) (kindIs "slice" $config.gpus) }}
+      {{- range $config.gpus }}
+        {{- if and (kindIs "map" .) (eq (toString .overuse | trim | lower) "evict") }}{{ $_ = set $v "evictOverusingPods" true }}{{ end }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
 {{- if not (or $v.config.name $v.config.map) }}
   {{- if $v.config.default }}{{ $_ = set $v.overruled "config.default" "it names a key of config.map or config.name, and neither is set" }}{{ end }}
   {{- $_ = set $v.config "default" "" }}

@@ -99,7 +99,7 @@
           dyn(container).?resources.?limits.orValue({}).exists(name, name.startsWith('nvidia.com/')))
       message: this token may delete only pods that have a claim or ask for a resource under nvidia.com/
       reason: Forbidden
-{{- if $v.evictFromFailedGpus }}
+{{- if or $v.evictFromFailedGpus $v.evictOverusingPods }}
 ---
 # An Eviction does not say where its pod runs. So the pods of its namespace are this policy's parameters.
 {{ include "dra-gpu.driverPolicy" (dict "root" . "name" "evictions" "group" "" "resources" (list "pods/eviction") "podsAsParams" true) }}

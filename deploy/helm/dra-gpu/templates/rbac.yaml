@@ -29,7 +29,7 @@ rules:
   {{- if $v.deleteWaitingPods }}
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   {{- end }}
-  {{- if $v.evictFromFailedGpus }}
+  {{- if or $v.evictFromFailedGpus $v.evictOverusingPods }}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   {{- end }}
 ---

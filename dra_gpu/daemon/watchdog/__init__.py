@@ -1,0 +1,1 @@
+"""What each pod really uses of its GPUs, and what happens to one that uses too much."""
