@@ -118,6 +118,7 @@ def _gpu_data(gpu: GpuUsage) -> Json:
     ]
     return {
         **{key: getattr(gpu, key) for key in ("name", "index", "uuid", "product", "healthy", "states", "faults")},
+        "withdrawals": gpu.withdrawals,
         "memorySlices": gpu.memory_slices,
         "holders": holders,
         "allHoldersKnown": gpu.all_holders_known,

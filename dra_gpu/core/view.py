@@ -6,7 +6,7 @@ from typing import Literal
 
 from dra_gpu.core.gpu.inventory import Fault, Inventory
 from dra_gpu.core.ledger.entries import Api, LedgerEntry
-from dra_gpu.core.withdrawal import Withdrawal
+from dra_gpu.core.withdrawal import RuleTaint, Withdrawal
 
 # NVIDIA's CONSUMABLE_SHARES: shares that stand in for the whole GPU in the DeviceClass gpu.nvidia.com.
 Consumable = int | Literal["memory", "unlimited"]
@@ -62,6 +62,7 @@ class NodeView:
     refused_modes: Mapping[str, bool] = field(default_factory=dict)  # by UUID: a MIG mode that it failed to switch to
     obstacles: tuple[Obstacle, ...] = ()
     withdrawals: tuple[Withdrawal, ...] = ()
+    rule_taints: tuple[RuleTaint, ...] = ()
 
     def policy(self, gpu_uuid: str) -> GpuPolicy:
         return self.policies.get(gpu_uuid, GpuPolicy())
@@ -71,6 +72,12 @@ class NodeView:
 
     def withdrawals_of(self, gpu_uuid: str) -> list[Withdrawal]:
         return [each for each in self.withdrawals if each.gpu == gpu_uuid]
+
+    @property
+    def closing(self) -> frozenset[str]:
+        """The withdrawn GPUs that are idle, and so are to be closed in NVML."""
+        withdrawn = frozenset(each.gpu for each in self.withdrawals if each.gpu and each.closes)
+        return withdrawn and withdrawn - {uuid for entry in self.entries for uuid in entry.gpu_uuids}
 
     def lacks_mps(self, gpu_uuid: str) -> Obstacle | None:
         return self.obstacle("no-mps", gpu_uuid)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from dra_gpu.core.gpu.inventory import Inventory
+from dra_gpu.core.ledger.device_ref import DeviceRef
 
 GPU_CORDONED = "gpu-cordoned"
 
@@ -15,6 +16,14 @@ class Withdrawal:
     message: str  # why, and what ends it
     order: str = ""  # the ID of the order behind it, by which a command sees that the daemon has acted
     closes: bool = True  # whether the GPU is closed in NVML once it is idle
+
+
+@dataclass(frozen=True)
+class RuleTaint:
+    """A GPU or partition that a DeviceTaintRule keeps from legacy pods. The scheduler keeps it from claims."""
+
+    ref: DeviceRef
+    rule: str
 
 
 def by_uuid(

@@ -11,6 +11,7 @@ from dra_gpu.daemon.deviceplugin.allocator import Allocator
 from dra_gpu.daemon.deviceplugin.drain import ShimDrain
 from dra_gpu.daemon.deviceplugin.manager import DevicePluginManager
 from dra_gpu.daemon.deviceplugin.pods import LegacyPods
+from dra_gpu.daemon.deviceplugin.taint_rules import TaintRules
 from dra_gpu.daemon.dra.allocations import AllocationReader
 from dra_gpu.daemon.dra.preparer import ClaimPreparer
 from dra_gpu.daemon.dra.publisher import SlicePublisher
@@ -198,6 +199,8 @@ def build(
         notifier,
         clock,
     )
+    taint_rules = TaintRules(state, client, name, ProblemReporter(events), notifier, clock)
+    shim_step = Step("shim", shim.reconcile, when=lambda: instance.is_leader() and taint_rules.are_known)
     legacy_pods = LegacyPods(state, ledger, broker, pods, liveness, checkpoint, pod_resources, events, metrics, clock)
 
     recovery = LedgerRecovery(state, ledger, specs, broker, pods, reservations, legacy_pods, takeover, events, notifier)
@@ -239,8 +242,8 @@ def build(
         poll([Step("runtime", checks.check_runtime), Step("driver root", driver_root.reconcile)]),
         poll([as_leader("ledger", entries.reconcile)]),
         poll([as_leader("legacy pods", legacy_pods.reconcile)]),
-        poll([Step("queue", queue.reconcile), as_leader("shim", shim.reconcile)]),
-        watch([features, slices]),
+        poll([Step("queue", queue.reconcile), shim_step]),
+        watch([features, slices, Step("taint rules", taint_rules.reconcile)]),
         watch(claims),
         watch([as_leader("retries", retries.reconcile), as_leader("rescheduling", rescheduler.reconcile)]),
         watch([as_leader("allocatable", partial(allocatable.reconcile, shim.resend_lists))]),

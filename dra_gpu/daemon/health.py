@@ -46,7 +46,7 @@ def close_unneeded_gpus(state: NodeState, node_informer: NodeInformer, hardware:
     uuids = frozenset(gpu.uuid for gpu in view.inventory.gpus)
     idle = uuids - {uuid for entry in view.entries for uuid in entry.gpu_uuids}
     cordoned = node is not None and node.cordoned  # as an administrator does before a reset or a reload
-    withdrawn = idle.intersection(each.gpu for each in view.withdrawals if each.closes)
+    withdrawn = view.closing
     unneeded = withdrawn | {uuid for uuid in idle if cordoned or view.policy(uuid).exclude}
     hardware.set_holders(view.entries)
     hardware.keep_closed(uuids if state.other_driver else unneeded, cordoned=cordoned or bool(withdrawn))

@@ -22,7 +22,7 @@ from dra_gpu.core.obstacles import ObstacleReport, obstacle_reports
 from dra_gpu.core.resourceslice import devices
 from dra_gpu.core.resourceslice.allocatable import Device
 from dra_gpu.core.view import Features, GpuPolicy, NodeView, Obstacle
-from dra_gpu.core.withdrawal import Withdrawal, by_uuid
+from dra_gpu.core.withdrawal import RuleTaint, Withdrawal, by_uuid
 from dra_gpu.node.cdi.spec_store import CdiSpecStore
 from dra_gpu.node.deadline import finishes_within, in_background
 from dra_gpu.node.gpu.hardware import Hardware, HardwareState
@@ -112,6 +112,7 @@ class NodeState:
         # Filled by `build`. Each is asked at every snapshot, so it must be quick, and must not take a snapshot itself.
         self.withdrawal_sources: list[Callable[[], Iterable[Withdrawal]]] = []
         self.settled: frozenset[Withdrawal] = frozenset()  # those that the slices and kubelet are known to obey
+        self.rule_taints: tuple[RuleTaint, ...] = ()
         self.refused_modes: Mapping[str, bool] = {}
         self.obstacles: tuple[Obstacle, ...] = ()
         self.other_driver: str | None = None  # the message, while another DRA driver serves gpu.nvidia.com
@@ -143,8 +144,21 @@ class NodeState:
                 return None
             checked = node_faults, refused_modes, obstacles = self.node_faults, self.refused_modes, self.obstacles
             queue, withdrawals = self.queue, [each for source in self.withdrawal_sources for each in source()]
+            taints = self.rule_taints
             released = self._releases.recent(entries, self._clock.monotonic()) if config.legacy_mode == "shim" else ()
-            inputs = (before, hardware, entries, released, config, features, runtime, checked, queue, withdrawals)
+            inputs = (
+                before,
+                hardware,
+                entries,
+                released,
+                config,
+                features,
+                runtime,
+                checked,
+                queue,
+                withdrawals,
+                taints,
+            )
             if self._last is None or self._last[0] != inputs:
                 lost = () if self._ledger.is_complete() else self._specs.copies({entry.id for entry in entries})
                 known = (*before, *entries, *lost)
@@ -153,7 +167,9 @@ class NodeState:
                 by_gpu, warnings = self._policies_for(config, inventory, numbers)
                 faults = hardware.faults + _on_every_gpu(inventory, node_faults)
                 withdrawn = by_uuid(withdrawals, inventory, numbers)
-                view = NodeView(inventory, numbers, by_gpu, entries, faults, refused_modes, obstacles, withdrawn)
+                view = NodeView(
+                    inventory, numbers, by_gpu, entries, faults, refused_modes, obstacles, withdrawn, taints
+                )
                 cooled_at = self._releases.next_cooled_at if released else math.inf
                 snapshot = NodeSnapshot(view, config, features, runtime, hardware, warnings, queue, released, cooled_at)
                 self._last = (inputs, snapshot)

@@ -208,7 +208,7 @@ def _no_devices(snapshot: Snapshot, placement: Placement, workload: Workload, me
 
 def _behind_shortage(snapshot: Snapshot, placement: Placement, cause: Cause) -> Cause:
     """Waiting for a holder is no remedy where dra-gpu has gone, or where the holder cannot end."""
-    if cause.kind not in (*SHORTAGES, "unknown"):
+    if cause.kind not in (*SHORTAGES, "withdrawn", "unknown"):
         return cause
     nodes = sorted(placement.candidate_nodes or placement.allowed & {*snapshot.reports, *snapshot.driver_pods_by_node})
     gone = [state for node in nodes for state in driver_state(snapshot, node) if isinstance(state, Cause)]

@@ -24,6 +24,7 @@ Kind = Literal[
     "count",
     "pool-incomplete",
     "unhealthy",
+    "withdrawn",
     "device-taint",
     "in-use",
     "counters",

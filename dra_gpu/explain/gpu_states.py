@@ -58,6 +58,7 @@ def gpu_states(
         states.insert(0, UNKNOWN)
     if report.get("apis") == []:
         states.append(EXCLUDED)
+    states += [each["kind"] for each in report.get("withdrawals", ())]
     states += node.obstacle_kinds(name)
     if not (states or is_held or _is_on_offer(devices, report)):
         states.append(WITHHELD)

@@ -49,10 +49,12 @@ class Limits:
         return [f"{node}/{gpu['name']}" for gpu in gpus if "legacy" not in gpu.get("apis", ["legacy"])]
 
     def faults(self, node: str, resource: str) -> list[tuple[str, Json]]:
-        """For each GPU that is out of service, its first fault or else its obstacle. Legacy pods need no CDI."""
+        """For each GPU that is off offer, the first reason. Legacy pods need no CDI."""
         obstacles, found = self.snapshot.reports.get(node, {}).get("obstacles", ()), []
         for gpu in self.legacy_gpus(node, resource):
             faults = [fault for fault in gpu.get("faults", ()) if fault["kind"] != "no-cdi"]
+            faults += [each | {"withdrawn": True} for each in gpu.get("withdrawals", ())]
+            faults += [{"kind": "tainted", "message": "", "rule": rule} for rule in gpu.get("taintRules", ())]
             faults += [each for each in obstacles if gpu["name"] in each.get("withheld", {}).get(resource, ())]
             found += [(f"{node}/{gpu['name']}", fault) for fault in faults[:1]]
         return found

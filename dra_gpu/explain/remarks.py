@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dra_gpu.explain.findings import some
 from dra_gpu.explain.gpu_states import WHY_WITHHELD, WITHHELD
 from dra_gpu.explain.usage import NodeUsage
+from dra_gpu.explain.withdrawals import described
 
 SUBJECTS_SHOWN = 8  # the table and the JSON output name the rest
 
@@ -35,7 +36,8 @@ def _problems(node: NodeUsage) -> Iterator[tuple[str, str]]:
         yield node.name, problem
     gpus = defaultdict(list)
     for gpu in node.gpus:
-        for text in [fault["message"] for fault in gpu.faults] + [WHY_WITHHELD] * (WITHHELD in gpu.states):
+        causes = [*(fault["message"] for fault in gpu.faults), *map(described, gpu.withdrawals)]
+        for text in causes + [WHY_WITHHELD] * (WITHHELD in gpu.states):
             if not any(text in problem for problem in node.problems):
                 gpus[text].append(f"{node.name}/{gpu.name}")
     for text, names in gpus.items():

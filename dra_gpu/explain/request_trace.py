@@ -167,7 +167,8 @@ def health_problems(device: Device, request: Request) -> list[str]:
         return [reason for reason in device.reasons if reason != HELD]
     if device.withdrawn:
         lacks_mps = device.value("enforcement") == "mps" and device.report.get("lacksMps")
-        return [fault["kind"] for fault in device.report.get("faults", ())] + (["no-mps"] if lacks_mps else [])
+        causes = (*device.report.get("faults", ()), *device.report.get("withdrawals", ()))
+        return [cause["kind"] for cause in causes] + (["no-mps"] if lacks_mps else [])
     taints = [taint for taint in blocking_taints(device, request) if taint["key"] != HELD_TAINT]
     return [taint["key"].partition("/")[2] if is_ours(taint) else taint_text(taint) for taint in taints]
 

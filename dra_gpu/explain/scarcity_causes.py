@@ -19,6 +19,7 @@ from dra_gpu.explain.request_trace import (
     trace_request,
 )
 from dra_gpu.explain.snapshot import Json
+from dra_gpu.explain.withdrawals import withdrawn_cause
 from dra_gpu.explain.workloads import Claim, Constraint, Request
 
 REPAIR = "Repair or reset the GPU, and it returns by itself. `dra-gpu status` lists every fault."
@@ -48,7 +49,10 @@ def scarce(device_index: DeviceIndex, limits: Limits, trace: RequestTrace, step:
     if step.kind == "pool":
         return device_index.pools.cause(dropped[0].pool)
     if step.kind == "health":
-        return _unhealthy(limits, trace.request, shortage, node, dropped)
+        on_offer = f"{title} needs {counted(need, 'device')}, and {node} has {left} on offer"
+        return _on_purpose(limits, trace.request, on_offer, node, dropped) or _unhealthy(
+            limits, trace.request, shortage, node, dropped
+        )
     fewer = f", or ask for {left}" if left else ""
     remedy = f"Wait for a holder to end{fewer}.{_free_profiles(device_index, trace, nodes)}"
     if step.kind == "counters":
@@ -62,6 +66,22 @@ def scarce(device_index: DeviceIndex, limits: Limits, trace: RequestTrace, step:
         remedy = "If a holder has just ended, wait a few seconds. Otherwise see `dra-gpu status` and the node's Events."
         return Cause("unknown", f"{shortage}, although we see no pod or claim that holds the others.", remedy)
     return Cause("in-use", f"{shortage}. In use by {some(names) or 'pods that we cannot see'}.", remedy)
+
+
+def _on_purpose(limits: Limits, request: Request, shortage: str, node: str, dropped: list[Device]) -> Cause | None:
+    """A sound GPU that an administrator can put back comes before those that need a repair."""
+    if dropped:
+        sound = (device for device in dropped if not device.report.get("faults"))
+        withdrawn = {device.gpu: each for device in sound for each in device.report.get("withdrawals", ())[:1]}
+        return withdrawn_cause(shortage, node, withdrawn) if withdrawn else None
+    reasons = {gpu.rpartition("/")[2]: reason for gpu, reason in limits.faults(node, request.name)}
+    if withdrawn := {gpu: reason for gpu, reason in reasons.items() if reason.get("withdrawn")}:
+        return withdrawn_cause(shortage, node, withdrawn)
+    for gpu, reason in reasons.items():
+        if rule := reason.get("rule"):
+            remedy = f"Delete the DeviceTaintRule {rule}, or use a claim that tolerates it. A legacy pod cannot."
+            return Cause("device-taint", f"{shortage}: a DeviceTaintRule taints {node}/{gpu}.", remedy)
+    return None
 
 
 def _unhealthy(limits: Limits, request: Request, shortage: str, node: str, dropped: list[Device]) -> Cause:

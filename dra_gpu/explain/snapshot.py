@@ -43,6 +43,7 @@ REPORT = {
             "memorySlices": range(65),
             "faults": [{"kind!": str, "message!": str}],
             "withdrawals": [{"kind!": str, "message!": str, "order": str, "settled": bool}],
+            "taintRules": [str],
             "holders": {"count": int, "pods": [str]},
             "held": [
                 {

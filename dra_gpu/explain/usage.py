@@ -2,16 +2,19 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dra_gpu import DRIVER_NAME
 from dra_gpu.core.kube.presence import Presence
+from dra_gpu.core.withdrawal import GPU_CORDONED
 from dra_gpu.explain.device_index import HELD_TAINT, Device, DeviceIndex, Holder
 from dra_gpu.explain.gpu_states import OK, UNKNOWN, UNWATCHED, NodeConditions, gpu_states
 from dra_gpu.explain.nodes import CORDON, taint_text, untolerated
 from dra_gpu.explain.request_trace import is_ours
 from dra_gpu.explain.snapshot import Json, Snapshot, amount
 from dra_gpu.explain.waiting import WaitingPod, waiting_pods
+from dra_gpu.explain.withdrawals import unanswered_cordons
 
 USUAL_SLICES = 8
 # By these, the GPU Operator and Node Feature Discovery say that a node has NVIDIA's hardware.
@@ -43,10 +46,11 @@ class GpuUsage:
     parts: list[Part]
     states: tuple[str, ...]  # see gpu_states
     all_holders_known: bool  # otherwise the rest of it may not be free
+    withdrawals: Sequence[Json] = ()  # each with a kind and a message. An idle GPU is not watched meanwhile
 
     @property
     def healthy(self) -> bool | None:
-        return False if self.faults else None if {*self.states} & {*UNWATCHED} else True
+        return False if self.faults else None if self.withdrawals or {*self.states} & {*UNWATCHED} else True
 
     def out_of_date(self) -> "GpuUsage":
         states = (UNKNOWN, *(state for state in self.states if state not in (OK, UNKNOWN)))
@@ -103,10 +107,12 @@ def _node(device_index: DeviceIndex, name: str, devices: dict[str, list[Device]]
     if namespace:
         gpus = [gpu for gpu in gpus if any(p.holder and p.holder.namespace == namespace for p in gpu.parts)]
     waiting = [pod for pod in waiting_pods(snapshot, name) if not namespace or pod.namespace == namespace]
+    cordons = list(unanswered_cordons(name, snapshot.nodes.get(name, {}), report))
     if conditions.presence.state == "gone":  # it will have other things to say when it is back
         report, waiting = {}, []
     problems = _problems(conditions, report, (DRIVER_NAME, name) in device_index.pools.incomplete)
-    return NodeUsage(name, conditions.presence, problems, report.get("warnings", []), gpus, len(names), waiting)
+    warnings = [*cordons, *report.get("warnings", ())]
+    return NodeUsage(name, conditions.presence, problems, warnings, gpus, len(names), waiting)
 
 
 def _natural(name: str) -> list[str]:
@@ -146,11 +152,13 @@ def _gpu(device_index: DeviceIndex, node: NodeConditions, name: str, devices: li
         parts.append(Part(device, held["type"], holder, named and named[1], *where, count=count))
     parts.sort(key=lambda part: part.start or 0)
     uuid, product = report.get("uuid") or first("parentUUID", "uuid"), report.get("product") or first("productName")
-    faults = _faults(devices, report, node.obstacle_kinds(name))
+    withdrawals = [{"kind": each["kind"], "message": each["message"]} for each in report.get("withdrawals", ())]
+    not_faults = [GPU_CORDONED, *node.obstacle_kinds(name), *(each["kind"] for each in withdrawals)]
+    faults = _faults(devices, report, not_faults)
     is_held = any(part.holder and not part.holder.admin for part in parts)
     states = gpu_states(node, name, devices, report, faults, is_held)
     known = node.knows_all_holders(states)
-    return GpuUsage(name, report.get("index"), uuid, product, slices, faults, parts, states, known)
+    return GpuUsage(name, report.get("index"), uuid, product, slices, faults, parts, states, known, withdrawals)
 
 
 def _is_free_partition(device: Device) -> bool:
@@ -158,13 +166,15 @@ def _is_free_partition(device: Device) -> bool:
     return "-mig-" in device.name and bool(device.value("uuid")) and not (device.users or device.taints)
 
 
-def _faults(devices: list[Device], report: Json, obstacles: list[str]) -> list[Json]:
+def _faults(devices: list[Device], report: Json, not_faults: list[str]) -> list[Json]:
     faults = {fault["kind"]: fault["message"] for fault in report.get("faults", ())}
     for taint in untolerated((taint for device in devices for taint in device.taints), []):
         if taint["key"] != HELD_TAINT:
             kind = taint["key"].partition("/")[2] if is_ours(taint) else "tainted"
             faults.setdefault(kind, f"it has the taint {taint_text(taint)}")
-    return [{"kind": kind, "message": message} for kind, message in faults.items() if kind not in obstacles]
+    for rule in report.get("taintRules", ()):  # a GPU that is only for legacy pods is in no slice
+        faults.setdefault("tainted", f"the DeviceTaintRule {rule} taints it")
+    return [{"kind": kind, "message": message} for kind, message in faults.items() if kind not in not_faults]
 
 
 def _part(device: Device, holder: Holder | None, siblings: list[Device], slices: int) -> Part:

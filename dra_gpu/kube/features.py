@@ -30,6 +30,15 @@ def api_version(client: Client) -> ApiVersion:
     )
 
 
+def taint_rules_path(client: Client) -> str | None:
+    """None if the cluster serves no DeviceTaintRules. Their version differs from that of slices."""
+    for version in client.get(GROUP)["versions"]:
+        path = f"{GROUP}/{version['version']}"
+        if any(resource["name"] == "devicetaintrules" for resource in client.get(path)["resources"]):
+            return f"{path}/devicetaintrules"
+    return None
+
+
 def server_version(client: Client) -> tuple[int, int, int]:
     return parse_version(client.get("/version")["gitVersion"]) or (0, 0, 0)
 

@@ -129,6 +129,7 @@ def check_node(cluster, driver):
         ("nodes", node, {"metadata": {"labels": {"nvidia.com/gpu.deploy.driver": "false"}}}, "only the labels"),
         ("nodes/status", node, {"metadata": {"labels": {"tier": "trusted"}}}, "only the labels"),
         ("nodes", node, {"metadata": {"annotations": {"note": "a"}}}, "only annotations"),
+        ("nodes", node, {"metadata": {"annotations": {"cordon.gpu.nvidia.com/gpu-0": ""}}}, "only annotations"),
         ("nodes", node, {"metadata": {"finalizers": ["example.com/stay"]}}, "finalizers"),
         ("nodes", node, {"metadata": {"ownerReferences": [owner]}}, "owners"),
         ("nodes", node, {"spec": {"unschedulable": True}}, "spec"),
@@ -267,6 +268,8 @@ def test_by_default_the_token_has_only_the_documented_rights(cluster, namespace,
         return {name: verbs for name, verbs in found.items() if not name.startswith("selfsubject")}
 
     assert rights(driver) == {
+        "deviceclasses": ["get"],
+        "devicetaintrules": ["list", "watch"],
         "events": ["create"],
         "jobs": ["get"],
         "nodes": ["get", "list", "patch", "watch"],

@@ -166,6 +166,7 @@ class _Health:
         self._faults, self._grants = view.faults, grants
         gpus = view.inventory.gpus
         self._withdrawn = {each.gpu for each in view.withdrawals}
+        self._tainted = {each.ref for each in view.rule_taints}
         self._without_mps = {gpu.uuid for gpu in gpus if view.lacks_mps(gpu.uuid)}
         self._without_injection = {gpu.uuid for gpu in gpus if view.obstacle("no-injection", gpu.uuid)}
         self._present = {(planned.gpu.uuid, planned.ref.partition) for gpu in gpus for planned in mig_devices(gpu)}
@@ -212,14 +213,17 @@ class _Health:
     def _is_out_of_service(self, device: LegacyDevice) -> bool:
         return device.parent not in self._present or any(map(device.ref.is_hit_by, self._faults))
 
+    def _is_withdrawn(self, ref: DeviceRef) -> bool:
+        return ref.gpu_uuid in self._withdrawn or any(map(ref.overlaps, self._tainted))
+
     def _if_in_use(self, device: LegacyDevice) -> LegacyDevice:
-        return replace(device, withdrawn=True) if device.ref.gpu_uuid in self._withdrawn else device
+        return replace(device, withdrawn=True) if self._is_withdrawn(device.ref) else device
 
     def _if_unused(self, device: LegacyDevice) -> LegacyDevice:
         ref = device.ref
         if ref.gpu_uuid in self._without_injection:
             return replace(device, healthy=False)
-        if ref.gpu_uuid in self._withdrawn:
+        if self._is_withdrawn(ref):
             return replace(device, healthy=False, withdrawn=True)
         if device.sharing.mps and ref.gpu_uuid in self._without_mps:
             return replace(device, healthy=False, lacks_mps=True)

@@ -22,6 +22,7 @@ MAX_WARNINGS, MAX_WARNING_LENGTH = 16, 1024
 MOST_HELD_SINGLY = 512
 # Of one withdrawn GPU. A drain learns of the others as these end.
 MOST_HOLDING_PODS = 128
+MOST_RULES = 4  # DeviceTaintRules named for one GPU
 
 
 def status_annotation(
@@ -72,6 +73,7 @@ def _gpu(gpu: Gpu, view: NodeView, waiting: set[str]) -> dict[str, object]:
     placements = [placement for profile in (gpu.mig.profiles if gpu.mig else ()) for placement in profile.placements]
     policy = view.policy(gpu.uuid)
     singly = sum(len(entry.grants) for entry in view.entries if entry.api == "legacy") <= MOST_HELD_SINGLY
+    rules = sorted({taint.rule for taint in view.rule_taints if taint.ref.gpu_uuid == gpu.uuid})
     held = [
         {
             "api": entry.api,
@@ -87,18 +89,21 @@ def _gpu(gpu: Gpu, view: NodeView, waiting: set[str]) -> dict[str, object]:
         if entry.api == "legacy" and entry.pods and entry.id not in waiting and group.first.ref.gpu_uuid == gpu.uuid
         for grant in (group.grants if singly else [group.first])
     ]
-    return {
-        "name": f"gpu-{view.numbers[gpu.uuid]}",
-        "uuid": gpu.uuid,
-        "index": gpu.index,
-        "product": gpu.product_name,
-        "apis": sorted(filter(policy.offers, policy.apis)),  # none if a rule excludes it
-        "memorySlices": max((placement.slices.stop for placement in placements), default=None),
-        "faults": [
-            {"kind": fault.kind, "message": fault.message} for fault in view.faults if fault.gpu_uuid == gpu.uuid
-        ],
-        "held": held,
-    }
+    return (
+        {
+            "name": f"gpu-{view.numbers[gpu.uuid]}",
+            "uuid": gpu.uuid,
+            "index": gpu.index,
+            "product": gpu.product_name,
+            "apis": sorted(filter(policy.offers, policy.apis)),  # none if a rule excludes it
+            "memorySlices": max((placement.slices.stop for placement in placements), default=None),
+            "faults": [
+                {"kind": fault.kind, "message": fault.message} for fault in view.faults if fault.gpu_uuid == gpu.uuid
+            ],
+            "held": held,
+        }
+        | ({"taintRules": rules[:MOST_RULES]} if rules else {})
+    )
 
 
 def _withdrawn(uuid: str, view: NodeView, queue: Queue, settled: Collection[Withdrawal]) -> dict[str, object]:

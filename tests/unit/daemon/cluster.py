@@ -20,6 +20,8 @@ class Cluster(World):
         self.slices, self.evicted = {}, []
         self.writes = []  # each request's method and path, dry runs apart
         self.refusals = {}  # an HTTP status by the end of a path
+        self.rules = None  # DeviceTaintRules, once the cluster serves them
+        self.classes, self.reads = {}, []
         self.dropped_fields = set()  # of a device, as when their feature gate is off
 
     def support(self):
@@ -29,7 +31,16 @@ class Cluster(World):
         return {device["name"]: device for each in self.slices.values() for device in each["spec"].get("devices", ())}
 
     def get(self, path, **query):
+        self.reads.append(path)
+        if path.endswith(("/devicetaintrules", *self.classes)) and (status := self.refusals.get("reads")):
+            raise ApiError(status, "refused")
+        if "/deviceclasses/" in path:
+            if (spec := self.classes.get(path.rpartition("/")[2])) is None:
+                raise ApiError(404, "not found")
+            return {"spec": spec}
         answers = {
+            "/apis/resource.k8s.io/v1": {"resources": [] if self.rules is None else [{"name": "devicetaintrules"}]},
+            "/apis/resource.k8s.io/v1/devicetaintrules": {"items": self.rules},
             "/version": {"gitVersion": "v1.34.3"},
             "/apis/resource.k8s.io": {"versions": [{"version": "v1"}]},
             "/api/v1/nodes": {"items": [self.node]},

@@ -81,6 +81,8 @@ def test_a_withdrawn_gpu_is_closed_once_it_is_idle(node, version, other_is_open)
     node.end(pod)
     node.run("gpu handles")
     wait_for(lambda: [control.attached(node.rig.sim, minor) for minor in (0, 1)] == [False, other_is_open])
+    node.run("labels")
+    assert ("misses the XIDs" in node.cluster.node["metadata"]["annotations"][ANNOTATION]) != other_is_open
 
 
 def is_settled(node):
