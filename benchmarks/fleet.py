@@ -2,11 +2,13 @@
 
 Run `python -m benchmarks.fleet`. It runs 20 drivers of 8 simulated H100s for 20 Node objects that have no kubelet, and
 the real node's driver for the cost of a pod. The API server counts, by a flow schema for the drivers' account.
+With `--taint-rules` the cluster serves DeviceTaintRules, which each node then watches.
 """
 
 import contextlib
 import json
 import re
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,8 +18,10 @@ import yaml
 from benchmarks.outside import print_table
 from dra_gpu.sim.cluster.cluster import Cluster
 from dra_gpu.sim.cluster.driver import driver_process
+from dra_gpu.sim.cluster.options import Options
 from dra_gpu.sim.create import create
 from tests.cluster.driver import Driver
+from tests.cluster.fake_nodes import TAINT_RULE_GATES
 from tests.cluster.manifests import claim_pod, legacy_pod
 from tests.cluster.namespace import Namespace
 from tests.cluster.node import Node
@@ -94,7 +98,7 @@ def per_pod(cluster, gpus, kubeconfig):
         before = requests_once_quiet(cluster)
         for number in range(PODS):
             namespace.delete(namespace.run(manifest(f"{manifest.__name__[:5]}-{number}")))
-            wait_for(lambda: Node(cluster).allocatable() == 8 == len(Node(cluster).devices()), "the GPU to return")
+            wait_for(lambda: Node(cluster).allocatable() == 8 == len(Node(cluster).offered()), "the GPU to return")
         yield f"Requests for a pod with {label}", (requests_once_quiet(cluster) - before) / PODS
     driver.stop()
 
@@ -124,7 +128,8 @@ def per_node(cluster, gpus, kubeconfig, stack):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch, Cluster() as cluster, contextlib.ExitStack() as stack:
+    options = Options(gates=tuple(TAINT_RULE_GATES) if "--taint-rules" in sys.argv else ())
+    with tempfile.TemporaryDirectory() as scratch, Cluster(options) as cluster, contextlib.ExitStack() as stack:
         gpus, kubeconfig = Path(scratch, "gpus"), counted_kubeconfig(cluster)
         create(gpus, "h100:8")
         rows = [*per_pod(cluster, gpus, kubeconfig)]

@@ -8,8 +8,8 @@ from dra_gpu.core.view import Features
 from dra_gpu.sim.cluster.options import Options
 from tests.waiting import wait_for
 
-ALL_GATES = ["DRAConsumableCapacity", "DRADeviceTaints", "DRAPartitionableDevices"]
-ALL_GATES += ["DRADeviceTaintRules"] if Options().minor >= 35 else []
+TAINT_RULE_GATES = ["DRADeviceTaints", *(["DRADeviceTaintRules"] if Options().minor >= 35 else [])]
+ALL_GATES = ["DRAConsumableCapacity", "DRAPartitionableDevices", *TAINT_RULE_GATES]
 LABEL = "kubernetes.io/hostname"
 
 

@@ -9,7 +9,7 @@ from tests.cluster.test_maintenance import containers, gpu, wait_containers
 from tests.cluster.test_status import as_reader_of, wait_states
 from tests.waiting import wait_for
 
-WITH_RULES = [*COUNTERS_AND_TAINTS, *{"DRADeviceTaintRules"}.intersection(fake_nodes.ALL_GATES)]
+WITH_RULES = sorted({*COUNTERS_AND_TAINTS, *fake_nodes.TAINT_RULE_GATES})  # a cluster that other tests need too
 
 
 def cordons(node):
@@ -61,7 +61,7 @@ def test_a_taint_rule_keeps_legacy_pods_off_a_gpu(start_driver, cluster, node, n
 def test_a_cordon_outlives_a_reboot_and_the_released_daemon_never_confirms_one(
     start_driver, released, cluster, node, namespace
 ):
-    old = start_driver("l4:2", program=released)
+    old = start_driver("l4:2", program=(released.python, "-P", "-m", "dra_gpu"))
     wait_for(lambda: "gpu.nvidia.com/status" in node.get()["metadata"]["annotations"], "dra-gpu's report")
     assert "has not confirmed" in gpu(cluster, "drain", node.name, "gpu-1", "--timeout", "3s", status=1)
     assert "has not confirmed" in gpu(cluster, "status")
