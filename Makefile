@@ -12,7 +12,7 @@ FAULTS ?= 200
 PROCESSOR ?= $(shell uname -m)
 
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadfile
+PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 # As PROGRAM:PACKAGE, so that only what is missing gets installed.
 CLUSTER_NEEDS := ip:iproute2 openssl:openssl mount:mount update-ca-certificates:ca-certificates
 TEST_NEEDS := $(CLUSTER_NEEDS) buildah:buildah cpp:cpp git:git mmdebstrap:mmdebstrap
@@ -38,7 +38,7 @@ lint: $(VENV)/.installed ## Check style, types, layers and generated code
 	$(BIN)/python proto/generate.py --check
 
 test-unit: $(VENV)/.installed ## Run the tests that need neither root nor a network
-	$(PYTEST) -m "not long" tests/unit
+	$(PYTEST) --dist=loadfile -m "not long" tests/unit
 
 test-cluster: setup ## Run the tests on real Kubernetes
 	$(PYTEST) -m "not long" tests/cluster

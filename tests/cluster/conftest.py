@@ -42,16 +42,23 @@ def _marked(item):
     return replace(options, gates=tuple(gates)), fresh
 
 
+@pytest.hookimpl(trylast=True)  # after the long tests have been left out
 def pytest_collection_modifyitems(items):
-    """Run the tests that want the same cluster one after another."""
+    """A cluster takes long to start. So the tests that want the same unusual one run together, in one worker.
 
-    def wanted_cluster(item):
-        options, fresh = _marked(item)
-        return options.version, options.gates, options.cdi, options.nodes, options.containerd, fresh
-
-    places = [place for place, item in enumerate(items) if "cluster" in getattr(item, "fixturenames", ())]
-    for place, item in zip(places, sorted((items[place] for place in places), key=wanted_cluster), strict=True):
-        items[place] = item
+    They come first, because some of these groups are long. The other tests go to the workers file by file.
+    """
+    unusual, others = {}, []
+    for item in items:
+        wanted = _marked(item) if "cluster" in getattr(item, "fixturenames", ()) else None
+        (others if wanted in (None, (Options(), False)) else unusual.setdefault(wanted, [])).append(item)
+    groups = sorted(unusual.values(), key=len, reverse=True)
+    for number, group in enumerate(groups):
+        for item in group:
+            item.add_marker(pytest.mark.xdist_group(f"cluster-{number}"))
+    for item in others:
+        item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
+    items[:] = itertools.chain(*groups, others)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -73,7 +80,7 @@ def can_run_clusters():
         pytest.skip(reason)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def pool(can_run_clusters):
     pool = Pool()
     yield pool
