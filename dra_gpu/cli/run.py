@@ -57,6 +57,8 @@ def parse_endpoint(context: click.Context, parameter: click.Parameter, text: str
 @option(
     "--config", "config", "A file, or a folder of them to choose from by label.", "CONFIG_FILE", type=AbsolutePath()
 )
+@option("--mig-parted-config-file", "mig_parted_file", "Named MIG layouts, for `mig: label`.", type=AbsolutePath())
+@option("--default-mig-config", "default_layout", "The layout of a Node without the label nvidia.com/mig.config.")
 @machine_options
 @option("--cdi-root", "cdi_root", "Where CDI specs go.", type=AbsolutePath())
 @option("--kubelet-plugins-directory-path", "plugins_folder", "Holds the socket and the ledger.", type=AbsolutePath())

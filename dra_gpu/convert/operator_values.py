@@ -10,23 +10,36 @@ from dra_gpu.convert.report import Report, place
 from dra_gpu.core.config.parse import parse_config
 from dra_gpu.core.config.settings import SETTINGS, UNUSED
 from dra_gpu.core.errors import InputError
+from dra_gpu.core.layouts.mig_parted import parse_layouts
 from dra_gpu.core.wording import nearest, quoted
 from dra_gpu.explain.manifests import TOLERATION, check
 from dra_gpu.explain.snapshot import Json
 
 DRIVER_CONTAINER_ROOT = "/run/nvidia/driver"
+BUILT_IN_LAYOUTS, LAYOUTS_KEY = "default-mig-parted-config", "config.yaml"
 # The parts whose work dra-gpu takes over, or that would get in its way. The last two are off by default.
 REPLACED = ("devicePlugin", "gfd", "migManager", "dcgmExporter")
 REPLACED_IF_ON = ("dcgm", "nodeStatusExporter")
 # Sections and keys that NVIDIA's other charts, and ours, do not have.
 OWN_SECTIONS = (
     *("driver", "toolkit", "operator", "validator", "daemonsets", "hostPaths", "platform", "psa", "gds", "gdrcopy"),
-    *("migManager", "dcgmExporter", "dcgm", "nodeStatusExporter", "clusterPolicy", "gpuCluster", "draDriver"),
+    *("dcgmExporter", "dcgm", "nodeStatusExporter", "clusterPolicy", "gpuCluster", "draDriver"),
     *("sandboxWorkloads", "sandboxDevicePlugin", "kataSandboxDevicePlugin", "kataManager", "ccManager"),
     *("vgpuManager", "vgpuDeviceManager", "vfioManager", "extraObjects", "node-feature-discovery"),
 )
 OWN_KEYS = {"mig.strategy", "devicePlugin.config", "devicePlugin.env", "gfd.env", "cdi.enabled"}
-SECTIONS = (*OWN_SECTIONS, "devicePlugin", "gfd", "nfd", "cdi", "mig", "global", "nameOverride", "fullnameOverride")
+SHARED_SECTIONS = (
+    "devicePlugin",
+    "gfd",
+    "nfd",
+    "cdi",
+    "mig",
+    "migManager",
+    "global",
+    "nameOverride",
+    "fullnameOverride",
+)
+SECTIONS = (*OWN_SECTIONS, *SHARED_SECTIONS)
 # How NVIDIA's own pod runs, which says nothing about ours.
 POD_KEYS = (
     "enabled",
@@ -65,7 +78,7 @@ SHAPE = {
     **dict.fromkeys((*REPLACED, *REPLACED_IF_ON, "driver", "toolkit", "gds", "gdrcopy", "sandboxWorkloads"), PART),
     "devicePlugin": {**PART, "config": {"create": bool, "name": str, "default": str, "data": {"*": str}}},
     "dcgmExporter": {**PART, "serviceMonitor": {"enabled": bool, "interval": str, "additionalLabels": {"*": str}}},
-    "migManager": {**PART, "config": {"name": str, "default": str}},
+    "migManager": {**PART, "config": {"create": bool, "name": str, "default": str, "data": {"*": str}}},
     "mig": {"strategy": ("none", "single", "mixed")},
     "hostPaths": {"*": str},
     "gpuCluster": {"deployCR": bool},
@@ -81,7 +94,9 @@ SHAPE = {
 
 def are_operator_values(values: Json) -> bool:
     keys = {f"{section}.{key}" for section, fields in values.items() if isinstance(fields, dict) for key in fields}
-    return bool(values.keys() & OWN_SECTIONS or keys & OWN_KEYS)
+    # Of the other charts only ours has a migManager, and its values name at least an image.
+    has_mig_manager = "migManager" in values and values.keys() <= set(SECTIONS)
+    return bool(values.keys() & OWN_SECTIONS or keys & OWN_KEYS or has_mig_manager)
 
 
 class OperatorValues:
@@ -98,6 +113,7 @@ class OperatorValues:
             "runtimeSocket": self._runtime_socket(),
             "legacy": {"mode": "shim" if self._get("devicePlugin.enabled", True) else "off"},
             "migStrategy": self._get("mig.strategy", "single"),
+            "migManager": self._mig_manager(),
             "gdsEnabled": self._get("gds.enabled"),
             "mofedEnabled": self._get("gds.enabled"),
             "gdrcopyEnabled": self._get("gdrcopy.enabled"),
@@ -198,6 +214,37 @@ class OperatorValues:
         config = {"map": {key: yaml_writer.Literal(text) for key, text in files.items()}, **choice}
         return {"config": config, "mps": {"enabled": True} if uses_mps else None}
 
+    def _mig_manager(self) -> Json:
+        if not self._get("migManager.enabled", True):
+            return {}
+        self._note(
+            "migManager",
+            "dra-gpu serves the label nvidia.com/mig.config once NVIDIA's MIG manager has left a node. It then keeps "
+            "the GPUs in that layout, and replaces instances that are made by hand.",
+        )
+        config = self._layouts() | {"default": self._get("migManager.config.default")}
+        config = {key: value for key, value in config.items() if value}
+        return {"enabled": True} | ({"config": config} if config else {})
+
+    def _layouts(self) -> Json:
+        path = "migManager.config"
+        name, files = self._get(f"{path}.name"), self._get(f"{path}.data")
+        if not (files and self._get(f"{path}.create")):
+            if files:
+                self._loss(f"{path}.data", "The Operator ignores this without `create: true`, so it was left out.")
+            if not name or name == BUILT_IN_LAYOUTS:
+                return {}
+            self._note(f"{path}.name", f"The ConfigMap {name} must be in dra-gpu's namespace. Copy it there.")
+            return {"name": name}
+        if LAYOUTS_KEY not in files:
+            raise InputError(f"{self._where(f'{path}.data')}: there is no key {LAYOUTS_KEY}. Put the layouts under it.")
+        try:
+            parse_layouts(files[LAYOUTS_KEY].encode(), LAYOUTS_KEY)
+        except InputError as error:
+            self._loss(f"{path}.data", f"dra-gpu will refuse these layouts until they are corrected: {error}")
+        # Without the name, which the Operator's own ConfigMap keeps.
+        return {"create": True, "data": {LAYOUTS_KEY: yaml_writer.Literal(files[LAYOUTS_KEY])}}
+
     def _variables(self) -> Json:
         values: Json = {}
         variables = {}
@@ -242,14 +289,6 @@ class OperatorValues:
                     self._report.loss(
                         f"{place(self._values[section], key)} {section}.{key}", "dra-gpu has no such value."
                     )
-        if self._get("migManager.enabled", True):
-            message = (
-                "The MIG manager is turned off, and dra-gpu does not lay out GPUs by the label nvidia.com/mig.config. "
-                "It serves the partitions that exist, which a reboot removes. For claims, mig.dynamic=true makes them."
-            )
-            layout = self._get("migManager.config", {})
-            has_layout = layout.get("name") or layout.get("default", "all-disabled") not in ("", "all-disabled")
-            (self._loss if has_layout or self._get("mig.strategy") == "mixed" else self._note)("migManager", message)
         if self._get("gfd.enabled") is False:
             self._loss("gfd.enabled", "dra-gpu labels its nodes, unless its config has `writeLabels: false`.")
         if self._get("sandboxWorkloads.enabled"):

@@ -7,6 +7,7 @@ from dra_gpu.core.gpu.inventory import Inventory
 from dra_gpu.core.ledger.device_ref import DeviceRef
 
 GPU_CORDONED = "gpu-cordoned"
+MIG_LAYOUT = "mig-layout"
 
 
 @dataclass(frozen=True)

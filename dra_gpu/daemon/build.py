@@ -23,6 +23,9 @@ from dra_gpu.daemon.events import ProblemReporter
 from dra_gpu.daemon.health import HealthReporter, close_unneeded_gpus, report_to_kubelet
 from dra_gpu.daemon.instance import Instance
 from dra_gpu.daemon.labels import label_node
+from dra_gpu.daemon.layouts.changer import LayoutChanger
+from dra_gpu.daemon.layouts.manager import LayoutManager
+from dra_gpu.daemon.layouts.orders import LayoutOrders
 from dra_gpu.daemon.ledger.admitted_pods import AdmittedPods
 from dra_gpu.daemon.ledger.foreign_specs import ForeignSpecs
 from dra_gpu.daemon.ledger.pod_liveness import PodLiveness
@@ -60,6 +63,7 @@ from dra_gpu.node.gpu.configurator import DeviceConfigurator
 from dra_gpu.node.gpu.hardware import Hardware
 from dra_gpu.node.gpu.names import Names
 from dra_gpu.node.gpu.reset import GpuResetter
+from dra_gpu.node.layout_source import LayoutSource
 from dra_gpu.node.ledger.broker import Broker
 from dra_gpu.node.ledger.locks import Locks
 from dra_gpu.node.ledger.maintenance import Maintenance
@@ -205,8 +209,16 @@ def build(
 
     recovery = LedgerRecovery(state, ledger, specs, broker, pods, reservations, legacy_pods, takeover, events, notifier)
 
+    # MIG layouts by label.
+    layout_file = LayoutSource(settings.mig_parted_file, folder)
+    layout_orders = LayoutOrders(layout_file, settings.default_layout, node, pods, notifier)
+    state.layout_order = layout_orders.current
+    changer = LayoutChanger(state, hardware, maintenance, resetter, liveness)
+    layouts = LayoutManager(state, layout_orders, changer, node, pods, events, jobs, notifier, clock)
+
     def check_node() -> None:
         registration.reconcile()  # first, because it may find the ledger incomplete before anything is granted
+        layout_orders.reload()
         checks.reconcile(reloader.reload())
 
     as_leader = partial(Step, when=instance.is_leader)
@@ -229,6 +241,7 @@ def build(
         as_leader("refusals", legacy_pods.report_refusals),
     ]
     repairs = [as_leader("maintenance", partial(finish_interrupted, state, maintenance, resetter, events, jobs))]
+    repairs.append(as_leader("layouts", layouts.reconcile))
     leftovers = LeftoverReporter(state, node, pods, machine, hardware, folder / "mps", events, clock)
     sampler = PodSampler(state, hardware, pods, machine.host_root / "proc", clock)
     overuse, strays = OveruseHandler(pods, events, metrics), StrayReporter(pods, events)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from dra_gpu.core.claims.allocation import describe_holders
 from dra_gpu.core.ledger.entries import LedgerEntry
-from dra_gpu.kube.events import EventRecorder
+from dra_gpu.kube.events import EventRecorder, EventType
 
 
 def report_held_twice(events: EventRecorder, found: LedgerEntry, others: Sequence[LedgerEntry]) -> None:
@@ -20,12 +20,12 @@ def report_held_twice(events: EventRecorder, found: LedgerEntry, others: Sequenc
 class ProblemReporter:
     """Reports a lasting problem once, when it begins."""
 
-    def __init__(self, events: EventRecorder) -> None:
-        self._events = events
+    def __init__(self, events: EventRecorder, event_type: EventType = "Warning") -> None:
+        self._events, self._event_type = events, event_type
         self._reported: Mapping[str, str] = {}
 
     def update(self, reasons_by_message: Mapping[str, str]) -> None:
         for message, reason in reasons_by_message.items():
             if message not in self._reported:
-                self._events.report(reason, message)
+                self._events.report(reason, message, self._event_type)
         self._reported = reasons_by_message

@@ -24,6 +24,8 @@ class Settings:
     retry_pods: bool = True
     delete_waiting_pods: bool = True
     evict: bool = False
+    mig_parted_file: Path | None = None
+    default_layout: str | None = None
 
     @property
     def state_folder(self) -> Path:

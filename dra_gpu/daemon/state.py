@@ -14,6 +14,8 @@ from dra_gpu.core.deviceplugin.resources import LegacyResource, legacy_resources
 from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.core.gpu.inventory import Fault, Inventory
 from dra_gpu.core.gpu.prerequisites import node_problem
+from dra_gpu.core.layouts import progress
+from dra_gpu.core.layouts.plan import LayoutOrder, LayoutPlan, plan_layout
 from dra_gpu.core.ledger.changes import without_our_changes
 from dra_gpu.core.ledger.entries import LedgerEntry
 from dra_gpu.core.ledger.queue import Queue
@@ -51,6 +53,7 @@ class NodeSnapshot:
     queue: Queue
     released: tuple[LedgerEntry, ...] = ()  # just released, and not yet offered through the other API
     cooled_at: float = math.inf  # when the first of those will be offered, on the monotonic clock
+    layout: LayoutPlan | None = None  # while dra-gpu serves the label nvidia.com/mig.config
 
     @cached_property
     def claims_view(self) -> NodeView:
@@ -111,6 +114,7 @@ class NodeState:
         self.node_faults: Mapping[str, str] = {}  # by kind: why healthy GPUs take no new pods
         # Filled by `build`. Each is asked at every snapshot, so it must be quick, and must not take a snapshot itself.
         self.withdrawal_sources: list[Callable[[], Iterable[Withdrawal]]] = []
+        self.layout_order: Callable[[], LayoutOrder | None] = lambda: None  # likewise
         self.settled: frozenset[Withdrawal] = frozenset()  # those that the slices and kubelet are known to obey
         self.rule_taints: tuple[RuleTaint, ...] = ()
         self.refused_modes: Mapping[str, bool] = {}
@@ -146,19 +150,8 @@ class NodeState:
             queue, withdrawals = self.queue, [each for source in self.withdrawal_sources for each in source()]
             taints = self.rule_taints
             released = self._releases.recent(entries, self._clock.monotonic()) if config.legacy_mode == "shim" else ()
-            inputs = (
-                before,
-                hardware,
-                entries,
-                released,
-                config,
-                features,
-                runtime,
-                checked,
-                queue,
-                withdrawals,
-                taints,
-            )
+            asked = (withdrawals, taints, order := self.layout_order())
+            inputs = (before, hardware, entries, released, config, features, runtime, checked, queue, asked)
             if self._last is None or self._last[0] != inputs:
                 lost = () if self._ledger.is_complete() else self._specs.copies({entry.id for entry in entries})
                 known = (*before, *entries, *lost)
@@ -166,12 +159,15 @@ class NodeState:
                 numbers = self._names.numbers(inventory.gpus)
                 by_gpu, warnings = self._policies_for(config, inventory, numbers)
                 faults = hardware.faults + _on_every_gpu(inventory, node_faults)
-                withdrawn = by_uuid(withdrawals, inventory, numbers)
+                layout = plan_layout(order, (hardware.inventory or NO_GPUS).gpus, by_gpu, numbers) if order else None
+                withdrawn = by_uuid([*withdrawals, *progress.withdrawals(layout)], inventory, numbers)
                 view = NodeView(
                     inventory, numbers, by_gpu, entries, faults, refused_modes, obstacles, withdrawn, taints
                 )
                 cooled_at = self._releases.next_cooled_at if released else math.inf
-                snapshot = NodeSnapshot(view, config, features, runtime, hardware, warnings, queue, released, cooled_at)
+                snapshot = NodeSnapshot(
+                    view, config, features, runtime, hardware, warnings, queue, released, cooled_at, layout
+                )
                 self._last = (inputs, snapshot)
             return self._last[1]
 

@@ -37,6 +37,18 @@ class NodeInformer:
         body = {"metadata": {"labels": labels, "annotations": annotations}}
         self._client.request("PATCH", f"/api/v1/nodes/{self.name}", body, content_type=MERGE_PATCH)
 
+    def patch_metadata_if(self, expected: Edits, labels: Edits, annotations: Edits) -> bool:
+        """Only while the Node has the `expected` labels. Returns whether that changed it."""
+        for node in self._client.get("/api/v1/nodes", fieldSelector=f"metadata.name={self.name}")["items"]:
+            now, version = node_from(node), node["metadata"].get("resourceVersion")
+            is_done = labels.items() <= now.labels.items() and annotations.items() <= now.annotations.items()
+            if not is_done and all(now.labels.get(key) == value for key, value in expected.items()):
+                precondition = {"resourceVersion": version} if expected else {}
+                body = {"metadata": {"labels": labels, "annotations": annotations, **precondition}}
+                self._client.request("PATCH", f"/api/v1/nodes/{self.name}", body, content_type=MERGE_PATCH)
+                return True
+        return False
+
     def patch_resources(self, capacity: Edits, allocatable: Edits) -> None:
         body = {"status": {"capacity": capacity, "allocatable": allocatable}}
         self._client.request("PATCH", f"/api/v1/nodes/{self.name}/status", body, content_type=MERGE_PATCH)
@@ -47,6 +59,7 @@ class PodInformer:
         self._client, self._on_change = client, on_change
         self.informer = Informer(client, lambda: "/api/v1/pods", f"spec.nodeName={node_name}", pod_from, self._refresh)
         self.by_uid: Mapping[str, Pod] | None = None  # None until the first list
+        self.has_mig_manager = False  # NVIDIA's
         self._deleted: dict[str, None] = {}
 
     def get(self, uid: str) -> Pod | None:
@@ -105,6 +118,7 @@ class PodInformer:
     def _refresh(self) -> None:
         pods = {pod.uid: pod for pod in (self.informer.objects or {}).values()}
         self._remember_deleted((self.by_uid or {}).keys() - pods.keys())
+        self.has_mig_manager = any(pod.is_mig_manager and not pod.finished for pod in pods.values())
         self.by_uid = pods
         self._on_change()
 

@@ -118,6 +118,10 @@ def test_the_install_page_lists_exactly_the_values_of_the_schema():
         ("metrics: {prot: 9400}", "prot"),
         ("legacy: {mod: shim}", "mod"),
         ("mig: {dynamik: true}", "dynamik"),
+        ("migManager: {config: {nmae: mine}}", "nmae"),
+        ("{migManager: {enabled: true}, mig: {dynamic: true}}", "migManager.enabled and mig.dynamic"),
+        ("migManager: {config: {data: {config.yaml: a}}}", "needs migManager.config.create"),
+        ("migManager: {config: {create: true, data: {layouts: a}}}", "no key config.yaml"),
         ("gfd: {enabled: 'yes'}", "gfd/enabled"),
         ("affinity: [gpu]", "affinity"),
         ("podLabels: {team: 'a b'}", "podLabels/team"),
@@ -149,6 +153,23 @@ def test_a_wrong_value_is_named(values, named):
     result = template(values)
     assert result.returncode != 0
     assert named in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "mounted", "made"),
+    [
+        ("{name: default-mig-parted-config, default: all-disabled}", None, False),
+        ("{name: mine, create: false, data: {}, default: all-disabled}", "mine", False),
+        ("{create: true, data: {config.yaml: 'version: v1'}, default: all-disabled}", "dra-gpu-mig-parted", True),
+    ],
+)
+def test_the_operators_values_for_its_mig_manager_take_effect(config, mounted, made):
+    objects = render(f"migManager: {{enabled: true, version: v0.15.0, config: {config}}}")
+    assert {"MIG_DEFAULT": "label", "DEFAULT_MIG_CONFIG": "all-disabled"}.items() <= variables(objects).items()
+    assert ("MIG_PARTED_CONFIG_FILE" in variables(objects)) == bool(mounted)
+    volumes = {each["name"]: each.get("configMap", {}).get("name") for each in pod_of(objects)["volumes"]}
+    assert volumes.get("mig-parted") == mounted
+    assert objects.get(("ConfigMap", mounted), {}).get("data") == ({"config.yaml": "version: v1"} if made else None)
 
 
 def test_values_for_nvidias_dra_chart_take_effect():

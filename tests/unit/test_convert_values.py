@@ -11,6 +11,8 @@ from tests.converting import EXAMPLES, convert
 
 EXAMPLE = EXAMPLES / "gpu-operator-values.yaml"
 DEFAULTS = {"nvidiaDriverRoot": "/run/nvidia/driver", "legacy": {"mode": "shim"}, "migStrategy": "single"}
+DEFAULTS |= {"migManager": {"enabled": True}}
+LAYOUTS = {"config.yaml": "version: v1\nmig-configs:\n  whole: [{devices: all, mig-enabled: false}]\n"}
 OFF = {part: {"enabled": False} for part in ("devicePlugin", "gfd", "migManager", "dcgmExporter")}
 MPS = "sharing: {mps: {resources: [{name: nvidia.com/gpu, replicas: 2}]}}\n"
 
@@ -25,6 +27,15 @@ def env(**variables):
         ({"driver": {"version": "580.105.08"}}, {}),
         ({"nfd": {"enabled": False}}, {}),
         ({"migManager": {"gpuClientsConfig": {"name": ""}}}, {}),
+        ({"migManager": {"config": {"name": "default-mig-parted-config", "default": ""}}}, {}),
+        (
+            {"migManager": {"config": {"name": "mine", "default": "all-disabled"}}},
+            {"migManager": {"enabled": True, "config": {"name": "mine", "default": "all-disabled"}}},
+        ),
+        (
+            {"migManager": {"config": {"name": "made", "create": True, "data": LAYOUTS}}},
+            {"migManager": {"enabled": True, "config": {"create": True, "data": LAYOUTS}}},
+        ),
         ({"driver": {"enabled": False}}, {"nvidiaDriverRoot": "/"}),
         (
             {"driver": {"enabled": False}, "hostPaths": {"driverInstallDir": "/opt/nvidia", "kubeletRootDir": "/k"}},
@@ -56,6 +67,10 @@ def test_values_become_ours(values, ours):
     assert (result.exit_code, yaml.safe_load(result.stdout)) == (0, DEFAULTS | ours)
 
 
+def test_layouts_by_label_stay_off_where_the_operator_had_them_off():
+    assert "migManager" not in yaml.safe_load(convert("migManager: {enabled: false}").stdout)
+
+
 def test_the_operator_keeps_its_own_values_and_comments_and_loses_the_parts_that_we_replace():
     kept = "---\ndriver:\n    version: 580.105.08  # pinned\n    env:\n"
     theirs = convert(kept + "gfd:\ndcgm: {enabled: true}\n", "--only=operator").stdout
@@ -84,8 +99,9 @@ def test_the_plain_result_is_our_values_with_the_operators_changes_as_a_comment(
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"migManager": {"config": {"name": "layouts"}}}, "migManager: .*nvidia.com/mig.config"),
-        ({"mig": {"strategy": "mixed"}}, "migManager: .*reboot"),
+        ({"migManager": {"config": {"data": LAYOUTS}}}, "migManager.config.data: .*without `create: true`"),
+        ({"migManager": {"config": {"create": True, "data": {"config.yaml": "#"}}}}, "will refuse.* config.yaml:1: "),
+        ({"migManager": env(WITH_REBOOT="true")}, "migManager.env: dra-gpu has no such value"),
         ({"sandboxWorkloads": {"enabled": True}}, "sandboxWorkloads: .*VFIO"),
         ({"gpuCluster": {"deployCR": True}}, "NVIDIA's DRA driver"),
         ({"dcgmExporter": {"config": {"name": "counters"}}}, "dcgmExporter.config: dra-gpu has no such value"),
@@ -111,6 +127,8 @@ def test_what_has_no_counterpart_is_named(values, message):
         ("driver: [a]", (), "driver must be a mapping"),
         ("devicePlugin: {config: {create: true, default: b, data: {a: ''}}}", (), "data has no key 'b'"),
         ("migStrategy: mixed\ngfd: {enabled: true}", (), "need no conversion"),
+        ("migStrategy: mixed\nmigManager: {enabled: true}", (), "need no conversion"),
+        ("migManager: {config: {create: true, data: {a: b}}}", (), "no key config.yaml"),
         ("config: {}\nresources: {limits: {nvidia.com/gpu: 1}}", (), "`helm template`"),
         ("driver: {}\n---\n{apiVersion: v1, kind: Secret}", (), "Convert them alone"),
         ("{apiVersion: v1, kind: Secret}", ("--only=operator",), "--only is for"),

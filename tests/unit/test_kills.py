@@ -15,8 +15,10 @@ import pytest
 
 from dra_gpu.core.config.model import Config
 from dra_gpu.core.errors import DraGpuError
+from dra_gpu.core.layouts.plan import LayoutOrder
 from dra_gpu.sim import control
 from tests.cluster.manifests import opaque
+from tests.cluster.partitions import layout
 from tests.mps_node import MpsNode
 from tests.unit.model import fuse
 from tests.unit.model.daemon import ModelDaemon
@@ -242,3 +244,39 @@ def test_rebuild(stage):
         assert (stage.daemon.ledger.read_if_complete(), stage.rig.shown(0)) == (stage.held, stage.shown)
 
     assert stage.at_every_step(set_up, "run", retry, sweep).count("rename") == 3
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected", "call"),
+    [
+        ("all-disabled", "all-7g.80gb", ["7g.80gb@0"], "nvmlGpuInstanceCreateComputeInstance"),
+        ("all-7g.80gb", "all-disabled", None, "nvmlGpuInstanceDestroy"),
+        pytest.param("all-balanced", "all-3g.40gb", ["3g.40gb@0", "3g.40gb@4"], "fsync", marks=pytest.mark.long),
+    ],
+)
+def test_changing_a_layout(stage, before, after, expected, call):
+    uuid = stage.rig.uuids[0]
+
+    def set_up():
+        stage.daemon.lay_out(uuid, before)
+        return [uuid, after]
+
+    def retry(*_):
+        stage.daemon.state.config = replace(CONFIG, default_mig="label")
+        stage.daemon.state.layout_order = lambda: LayoutOrder(after)
+        shown = stage.rig.shown(0)
+        is_complete = layout(stage.rig.sim, 0) == expected and len(shown["migDevices"]) == len(expected or ())
+        assert is_complete or stage.daemon.state.require().view.withdrawals_of(uuid)
+        stage.daemon.run("maintenance")
+        stage.daemon.lay_out(uuid, after)
+        assert layout(stage.rig.sim, 0) == expected and len(stage.rig.shown(0)["migDevices"]) == len(expected or ())
+        assert not stage.daemon.state.require().view.withdrawals_of(uuid)
+        stage.daemon.lay_out(uuid, "all-disabled")
+
+    steps = stage.kill(None, "lay_out", *set_up())
+    retry()
+    for number in range(len(steps)):
+        assert stage.kill(number, "lay_out", *set_up()) == steps[: number + 1]
+        retry()
+    stage.release_everything()
+    assert {"rename", "unlink", call} <= set(steps)

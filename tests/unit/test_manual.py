@@ -25,7 +25,7 @@ def test_every_flag_of_run_is_listed_with_its_variable():
 
 def test_every_event_is_listed():
     source = "".join(path.read_text() for path in (ROOT / "dra_gpu/daemon").rglob("*.py"))
-    sent = set(re.findall(r'"((?:[A-Z]+[a-z]+){2,}|(?:GPU|MPS)[A-Z][A-Za-z]+)"', source))
+    sent = set(re.findall(r'"((?:[A-Z]+[a-z]+){2,}|(?:GPU|MPS|MIG)[A-Z][A-Za-z]+)"', source))
     assert sent == {reason for row in table("troubleshooting.md", "Events") for reason in row[0]}
 
 

@@ -17,6 +17,13 @@ legacy:
   mode: ""
 mig:
   dynamic: false
+migManager:
+  enabled: false
+  config:
+    name: ""
+    create: false
+    data: {}
+    default: ""
 mps:
   enabled: auto
   keepPodSpec: true

@@ -6,12 +6,12 @@ from dra_gpu.core.config.model import MAX_CONSUMABLE_SHARES, MAX_MPS_CLIENTS, MA
 from dra_gpu.core.config.settings import Settings, by_precedence
 from dra_gpu.core.config.values import Value
 from dra_gpu.core.ledger.entries import Api
-from dra_gpu.core.view import Consumable
+from dra_gpu.core.view import Consumable, MigMode
 from dra_gpu.core.wording import quoted
 
 RULE_KEYS = ("select", "exclude", "apis", "mig", "shares", "enforce", "overuse")
 APIS: tuple[Api, ...] = ("dra", "legacy")
-MIG_MODES: tuple[Literal["static", "dynamic"], ...] = ("static", "dynamic")
+MIG_MODES: tuple[MigMode, ...] = ("static", "dynamic", "label")
 GATES_ALWAYS_ON = ("TimeSlicingSettings", "MPSSupport", "NVMLDeviceHealthCheck", "ConsumableShares")
 
 
@@ -49,7 +49,7 @@ def _rule(entry: Value) -> Rule:
         fields["shares"].fail(f"MPS serves at most {MAX_MPS_CLIENTS} clients on a GPU. Lower it, or drop enforce.")
     if rule.exclude or "dra" not in rule.apis:
         for key in ("apis", "mig", "shares", "overuse") if rule.exclude else ("mig", "shares"):
-            if fields[key].given:
+            if fields[key].given and (rule.exclude or not fields[key].is_word("label")):
                 fields[key].warn("has no effect: the rule keeps its GPUs from claims.")
     return rule
 
@@ -58,13 +58,13 @@ def _shares(value: Value) -> int | Literal["memory"] | None:
     return "memory" if value.is_word("memory") else value.integer(1, MAX_SHARES, ", or memory")
 
 
-def read_default_mig(settings: Settings) -> Literal["static", "dynamic"]:
+def read_default_mig(settings: Settings) -> MigMode:
     own, gates = settings.variable("MIG_DEFAULT"), settings.variable("FEATURE_GATES")
     return by_precedence([(own, own.choice(*MIG_MODES)), (gates, _mig_from_gates(gates))], MIG_MODES[0])
 
 
-def _mig_from_gates(gates: Value) -> Literal["static", "dynamic"] | None:
-    mode: Literal["static", "dynamic"] | None = None
+def _mig_from_gates(gates: Value) -> MigMode | None:
+    mode: MigMode | None = None
     for gate in gates.words():
         name, _, setting = (part.strip() for part in str(gate.node.content).partition("="))
         enabled = {"true": True, "false": False}.get(setting.lower())

@@ -6,7 +6,7 @@ from typing import Literal
 from dra_gpu.core.cdi.edits import Extras
 from dra_gpu.core.gpu.health import HealthRules
 from dra_gpu.core.ledger.entries import Api
-from dra_gpu.core.view import Consumable
+from dra_gpu.core.view import Consumable, MigMode
 
 RESOURCE_PREFIX = "nvidia.com/"
 MAX_REPLICAS = 61_000  # of one device. So many fill kubelet's message: see `deviceplugin.list_size`
@@ -23,7 +23,7 @@ class Rule:
     select: str | None = None
     exclude: bool = False
     apis: frozenset[Api] = frozenset(("dra", "legacy"))
-    mig: Literal["static", "dynamic"] | None = None
+    mig: MigMode | None = None
     shares: int | Literal["memory"] | None = None
     enforce_mps: bool = False
     evict_overuse: bool = False
@@ -58,7 +58,7 @@ class Config:
     legacy_mode: Literal["shim", "extendedResource", "off"] = "shim"
     hooks: str = "auto"  # auto, none, or the path of nvidia-cdi-hook on the host
     rules: tuple[Rule, ...] = ()
-    default_mig: Literal["static", "dynamic"] = "static"  # for GPUs whose rule does not set it
+    default_mig: MigMode = "static"  # for GPUs whose rule does not set it
     default_shares: Consumable | None = None  # likewise
     mig_order: Literal["packed", "spread"] = "packed"
     health: HealthRules = field(default_factory=HealthRules)

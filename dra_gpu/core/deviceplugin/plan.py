@@ -85,10 +85,10 @@ def plan(view: NodeView, config: Config) -> Plan:
     devices: list[PlannedDevice] = []
     for gpu in view.inventory.gpus:
         if view.policy(gpu.uuid).offers("legacy"):
-            devices += _devices_of(view, gpu, config, warnings)
+            devices += _devices_of(view, gpu, config, [] if view.awaits_layout(gpu.uuid) else warnings)
     devices = _renamed(devices, config.renames, warnings)
     if config.mig_strategy == "single":
-        devices = _of_one_kind(devices, warnings)
+        devices = _of_one_kind(view, devices, warnings)
     if config.legacy_mode == "shim":
         for replication in config.replications:
             devices = _replicated(devices, replication, warnings)
@@ -137,17 +137,22 @@ def _matches(rename: Rename, device: PlannedDevice) -> bool:
     return rename.type == device.ref.type and fnmatch.fnmatchcase(name, pattern)
 
 
-def _of_one_kind(devices: list[PlannedDevice], warnings: list[str]) -> list[PlannedDevice]:
-    """`single` promises pods that every nvidia.com/gpu is alike. The kind found on the most GPUs keeps the name."""
+def _of_one_kind(view: NodeView, devices: list[PlannedDevice], warnings: list[str]) -> list[PlannedDevice]:
+    """`single` promises pods that every nvidia.com/gpu is alike. The kind found on the most GPUs keeps the name.
+
+    GPUs that await another layout come last, or they would keep those that have it already out of service.
+    """
     on_gpus = dict.fromkeys((each.profile_name, each.gpu.uuid) for each in devices if each.resource == GPU_RESOURCE)
-    kinds = Counter(kind for kind, _ in on_gpus)
-    if len(kinds) < 2:
+    if len(kinds := Counter(kind for kind, _ in on_gpus)) < 2:
         return devices
-    kept, *dropped = (kind for kind, _ in kinds.most_common())
-    warnings.append(
-        f"flags.migStrategy is single, but the node has unlike devices. {GPU_RESOURCE} serves {kept or 'whole GPUs'}; "
-        f"only claims can use {', '.join(kind or 'whole GPUs' for kind in dropped)}. Use mixed to serve them all."
-    )
+    lasting = Counter(kind for kind, uuid in on_gpus if not view.awaits_layout(uuid))
+    kept, *dropped = (kind for kind, _ in (lasting or kinds).most_common())
+    if lasting and dropped:
+        warnings.append(
+            f"flags.migStrategy is single, but the node has unlike devices. {GPU_RESOURCE} serves "
+            f"{kept or 'whole GPUs'}; only claims can use {', '.join(kind or 'whole GPUs' for kind in dropped)}. "
+            "Use mixed to serve them all."
+        )
     return [device for device in devices if device.resource != GPU_RESOURCE or device.profile_name == kept]
 
 

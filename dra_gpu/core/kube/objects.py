@@ -58,6 +58,7 @@ class Pod:
     names_a_claim: bool = False  # rather than a template, so its replacement uses the same claim
     index_failures: int = 0  # earlier tries of its index, in a Job with backoffLimitPerIndex
     mount_paths: frozenset[str] = frozenset()  # where its containers have volumes, normalised
+    is_mig_manager: bool = False  # NVIDIA's
 
 
 def pod_from(pod: Mapping[str, Any]) -> Pod:
@@ -102,6 +103,7 @@ def pod_from(pod: Mapping[str, Any]) -> Pod:
         bound_at=_bound_at(status),
         names_a_claim=any(source.get("resourceClaimName") for source in spec.get("resourceClaims", ())),
         index_failures=_count(metadata.get("annotations", {}).get(_INDEX_FAILURES, 0)),
+        is_mig_manager=_is_mig_manager(metadata, spec),
         mount_paths=frozenset(
             posixpath.normpath(f"/{mount['mountPath'].lstrip('/')}")
             for container in containers
@@ -143,6 +145,13 @@ def _containers(spec: Mapping[str, Any], status: Mapping[str, Any]) -> Iterator[
             uses += [(extended["resourceClaimName"], each["requestName"]) for each in mappings]
             if uses or any(limit.startswith(LEGACY_PREFIX) for limit in resources.get("limits", ())):
                 yield Container(name, kind == "containers" or container.get("restartPolicy") == "Always", tuple(uses))
+
+
+def _is_mig_manager(metadata: Mapping[str, Any], spec: Mapping[str, Any]) -> bool:
+    """Any tenant can copy its label or image, but whoever may run a privileged pod has the node anyway."""
+    labelled = metadata.get("labels", {}).get("app") == "nvidia-mig-manager"
+    privileged = (each for each in spec["containers"] if each.get("securityContext", {}).get("privileged"))
+    return any(labelled or "/k8s-mig-manager" in each.get("image", "") for each in privileged)
 
 
 def _legacy_counts(spec: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:

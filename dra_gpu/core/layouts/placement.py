@@ -1,8 +1,9 @@
 """Where on a GPU a layout's MIG devices go, or why they do not fit."""
 
+import functools
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dra_gpu.core.errors import InputError
@@ -51,7 +52,10 @@ def devices_in(counts: Counts, profiles: Sequence[MigProfile]) -> list[tuple[Mig
     return devices
 
 
-def place(counts: Counts, profiles: Sequence[MigProfile], keep: Collection[Partition] = ()) -> tuple[Instance, ...]:
+@functools.lru_cache(maxsize=64)  # each step on one GPU has the layout checked for all
+def place(
+    counts: Counts, profiles: tuple[MigProfile, ...], keep: frozenset[Partition] = frozenset()
+) -> tuple[Instance, ...]:
     """Of the ways that fit, the first that has the most of `keep`. Raises InputError if there is none."""
     if not (wanted := _in_instances(devices_in(counts, profiles))):
         return ()

@@ -65,8 +65,11 @@ def plan_layout(
 def steps_for(mig: Mig, entry: Entry, held: Collection[Partition] = ()) -> Steps:
     """Instances that the layout has too stay where it can. After a reboot, those that pods wait for come back."""
     existing = [Instance.of(instance) for instance in mig.instances]
-    keep = {Partition(each.profile_id, each.placement) for each in held} or {each.partition for each in existing}
-    wanted = place(entry.counts, mig.profiles, keep) if entry.enabled and mig.profiles else ()
+    awaited = frozenset(Partition(each.profile_id, each.placement) for each in held)
+    keep = awaited or frozenset(each.partition for each in existing)
+    placed = place(entry.counts, mig.profiles, keep) if entry.enabled and mig.profiles else ()
+    # Those come last, or a change that is cut short could find the GPU held before it is complete.
+    wanted = sorted(placed, key=lambda instance: instance.partition in awaited)
     return Steps(
         tuple(instance for instance in existing if instance not in wanted),
         None if mig.enabled == mig.pending == entry.enabled else entry.enabled,
@@ -122,7 +125,7 @@ def _check(order: LayoutOrder, gpu: Gpu, name: str, entry: Entry | None, profile
         raise InputError(f"{subject}, there is no MIG. Take {gpu.index} out of devices.")
     if gpu.mig is not None and entry.counts and not _hides_profiles(gpu, profiles):
         try:
-            place(entry.counts, profiles)
+            place(entry.counts, tuple(profiles))
         except InputError as error:
             raise InputError(f"{subject}, {error}") from None
 

@@ -37,7 +37,7 @@ def warnings(view: NodeView, features: Features) -> tuple[str, ...]:
     """What the policy cannot have, or has at a risk. There is one line for each reason, which names its GPUs."""
     names: dict[str, list[str]] = {}
     for parent in devices_by_gpu(view, features):
-        for warning in parent.warnings:
+        for warning in () if view.awaits_layout(parent.gpu.uuid) else parent.warnings:
             names.setdefault(warning, []).append(parent.name)
         if crashes_on_all(features.server_version) and any(device.consumes for device in parent.devices):
             names.setdefault(CRASH_RISK, []).append(parent.name)

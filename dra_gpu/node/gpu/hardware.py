@@ -133,6 +133,10 @@ class Hardware:
         """Only where no reset is needed. Idempotent, and a failure leaves no pending mode behind."""
         return self._change(f"turn MIG mode {'on' if enabled else 'off'} for", "set_mig_mode", gpu_uuid, enabled)
 
+    def set_pending_mig_mode(self, gpu_uuid: str, enabled: bool) -> Gpu:
+        """The mode that the GPU has after its next reset."""
+        return self._change("set the pending MIG mode of", "set_mig_mode", gpu_uuid, enabled, True)
+
     def create_partition(self, gpu_uuid: str, partition: Partition, compute_slices: tuple[int, ...] = ()) -> Gpu:
         """Idempotent: it completes a GPU instance that lacks compute instances. By default one of those fills it."""
         return self._change(f"create {_named(partition)} on", "create_partition", gpu_uuid, partition, compute_slices)

@@ -14,7 +14,7 @@ from dra_gpu.core.codec import decode, encode
 from dra_gpu.core.errors import TemporaryError
 from dra_gpu.core.gpu.reset import SavedSettings
 from dra_gpu.core.ledger.entries import LedgerEntry
-from dra_gpu.core.withdrawal import Withdrawal
+from dra_gpu.core.withdrawal import MIG_LAYOUT, Withdrawal
 from dra_gpu.node.files import disk_errors, names_in, read_bytes, remove_leftovers, replace_file, sync_folder
 from dra_gpu.node.ledger.broker import RECORD_LOCK_SECONDS, WORK_LOCK_SECONDS, Rebuilding, work_lock_name
 from dra_gpu.node.ledger.locks import Locks
@@ -52,7 +52,8 @@ class Maintenance:
         return [record for name in names if (record := self._read(name.removesuffix(SUFFIX)))]
 
     def withdrawals(self) -> list[Withdrawal]:
-        return [Withdrawal(record.gpu_uuid, record.kind, record.message) for record in self.records()]
+        """A layout needs no closed GPU, on which each of its steps would start a process."""
+        return [Withdrawal(r.gpu_uuid, r.kind, r.message, closes=r.kind != MIG_LAYOUT) for r in self.records()]
 
     def why_taken(self, gpu_uuids: Collection[str]) -> str | None:
         """The answer lasts for as long as the caller holds the GPUs' record locks or work locks."""

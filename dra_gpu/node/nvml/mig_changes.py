@@ -43,6 +43,13 @@ def set_mode(get_handle: Callable[[], Any], gpu: Gpu, enabled: bool, timeout: fl
         raise
 
 
+def set_pending_mode(get_handle: Callable[[], Any], enabled: bool) -> None:
+    """For a GPU that needs a reset. The NVIDIA driver may do that by itself, so whether it did is no error."""
+    call("nvmlDeviceSetMigMode", get_handle(), int(enabled))
+    if not (mode := read_mode(get_handle())) or mode[1] != enabled:
+        raise CallError("error", "the NVIDIA driver accepted the mode but did not keep it")
+
+
 def create(handle: Any, profile: MigProfile, placement: Placement) -> Any:
     """Returns the GPU instance's handle."""
     if found := find(handle, profile, placement):

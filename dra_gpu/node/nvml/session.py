@@ -124,7 +124,7 @@ class Session:
                 self._watchers[board.uuid] = Watcher(board, self._limits.poll)
         board.report(always_send=True)
 
-    def _set_mig_mode(self, board: Board, enabled: bool) -> None:
+    def _set_mig_mode(self, board: Board, enabled: bool, after_reset: bool = False) -> None:
         gpu = board.current()
         if gpu.mig and gpu.mig.enabled == gpu.mig.pending == enabled:
             return
@@ -133,7 +133,10 @@ class Session:
                 watcher.stop()  # our own event set would keep the GPU in use
             try:
                 with _changing(board):
-                    mig_changes.set_mode(board.new_handle, gpu, enabled, self._limits.mode_in_use)
+                    if after_reset:
+                        mig_changes.set_pending_mode(board.new_handle, enabled)
+                    else:
+                        mig_changes.set_mode(board.new_handle, gpu, enabled, self._limits.mode_in_use)
                     board.current()
             finally:
                 if watcher:

@@ -15,8 +15,8 @@ START_UP = ("runtime", "features", "node", "recovery", "claims", "ledger")
 
 
 class Node:
-    def __init__(self, folder):
-        self.rig, self.cluster, self.clock = Rig(folder).create("l4:2"), Cluster(folder), FakeClock()
+    def __init__(self, folder, gpus="l4:2"):
+        self.rig, self.cluster, self.clock = Rig(folder).create(gpus), Cluster(folder), FakeClock()
         self.kubelet, self.informers, self.daemons, self._listeners = Kubelet(folder), [], [], []
         self.rig.start()
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 from dra_gpu.core.errors import DraGpuError
+from dra_gpu.core.layouts.plan import LayoutOrder
 from dra_gpu.core.view import Features
 from dra_gpu.daemon.build import build
 from dra_gpu.daemon.settings import Settings
@@ -116,6 +118,14 @@ class ModelDaemon:
 
     def unprepare(self, pod):
         self.built.preparer.unprepare(pod.claim.ref)
+
+    def lay_out(self, uuid, name):
+        """The job that changes one GPU, with the order standing in for the Node's label."""
+        self.state.config, self.state.layout_order = (
+            replace(self.config, default_mig="label"),
+            lambda: LayoutOrder(name),
+        )
+        self.steps["layouts"].run.__self__._changer.change(uuid)
 
     def allocate(self, pod):
         pod.cdi_names = [self.built.allocator.allocate(RESOURCE, pod.ids)]

@@ -9,6 +9,7 @@ devicePluginDir: /var/lib/kubelet/device-plugins
 cdiRoot: /var/run/cdi
 legacy: {mode: ""}
 mig: {dynamic: false}
+migManager: {enabled: false, config: {}}
 mps: {enabled: auto, keepPodSpec: true, resources: {}}
 config: {map: {}, fallbackStrategies: [named, single]}
 evictFromFailedGpus: false

@@ -7,7 +7,7 @@ effective:
     priorityClassName, runtimeClassName, resources, updateStrategy, env, podAnnotations, podLabels, podSecurityContext,
     securityContext, serviceAccount, nameOverride, fullnameOverride, namespaceOverride, global, kubeletPlugin, featureGates,
     consumableShares, nvidiaCDIHookPath, nvidiaDevRoot, migStrategy, gdrcopyEnabled, gdsEnabled, mofedEnabled, devicePlugin,
-    gfd, cdi, evictOverusingPods,
+    gfd, cdi, evictOverusingPods, migManager,
   ]
   cdi: [nvidiaHookPath]
   config: [map, name, default, fallbackStrategies]
@@ -25,6 +25,7 @@ effective:
   kubeletPlugin.containers.gpus: [env, securityContext, resources]
   kubeletPlugin.metrics: [gpuHttpEndpoint, metricsPath]
   mig: [dynamic]
+  migManager: [enabled, config]
   mps: [enabled, keepPodSpec, resources]
   resources: [requests, limits, gpus]
   resources.gpus: [enabled]
@@ -45,6 +46,7 @@ reasons:
     [failOnInitError, deviceDiscoveryStrategy, maskNvidiaDriverParams, kubeletPlugin.containers.init]
   probes and metrics share metrics.port: [kubeletPlugin.containers.gpus.healthcheckPort, kubeletPlugin.metrics.enabled]
   two pods overlap during an upgrade, so they cannot use the host's network: [devicePlugin.enableHostNetwork]
+  dra-gpu lays out GPUs in its own pod, and stops no service and reboots no node for that: [migManager.*]
   MPS needs no such setting: [mps.root, mps.enableHostPID, mps.enableHostNetwork]
   there are no gates; dra-gpu asks the cluster and the GPU what they can do: [featureGates.*]
   dra-gpu finds nvidia-cdi-hook itself, or at nvidiaCDIHookPath: [nvidiaCtkPath]

@@ -1,7 +1,7 @@
 {{/* What the schema cannot check, or cannot say the fix for. */}}
 
 {{- define "dra-gpu.refuseOtherFiles" -}}
-{{- $found := keys (pick . "driver" "toolkit" "operator" "daemonsets" "validator" "migManager" "dcgmExporter" "sandboxWorkloads" "hostPaths" "gpu-operator") }}
+{{- $found := keys (pick . "driver" "toolkit" "operator" "daemonsets" "validator" "dcgmExporter" "sandboxWorkloads" "hostPaths" "gpu-operator") }}
 {{- if dig "config" "" (default dict .devicePlugin) }}{{ $found = append $found "devicePlugin.config" }}{{ end }}
 {{- if $found }}
   {{- fail (printf "these are values for the GPU Operator's chart (%s). Turn them into values for this one with: dra-gpu convert -f FILE" (sortAlpha $found | join ", ")) }}
@@ -23,6 +23,13 @@
 {{- end }}
 {{- if and $v.config.default (not $v.config.name) (not (hasKey (default dict $v.config.map) $v.config.default)) }}
   {{- fail (printf "config.default is %q, but config.map has no such key." $v.config.default) }}
+{{- end }}
+{{- if and $v.migManager.enabled $v.mig.dynamic }}
+  {{- fail "migManager.enabled and mig.dynamic are both set. Keep one, and give the other GPUs a rule with `mig: label` or `mig: dynamic`." }}
+{{- end }}
+{{- with $v.migManager.config.data }}
+  {{- if not $v.migManager.config.create }}{{ fail "migManager.config.data needs migManager.config.create=true." }}{{ end }}
+  {{- if not (hasKey . "config.yaml") }}{{ fail "migManager.config.data has no key config.yaml. Put the mig-parted file under that key." }}{{ end }}
 {{- end }}
 {{- if not (or $v.serviceAccount.create $v.serviceAccount.name) }}
   {{- fail "serviceAccount.create=false needs serviceAccount.name." }}

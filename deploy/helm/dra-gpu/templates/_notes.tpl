@@ -38,6 +38,11 @@ WARNING: dra-gpu has no pod, so it serves no GPU yet.
 
 WARNING: dra-gpu's pods wait for the ConfigMap {{ $v.config.name }}. Create it in the namespace {{ $namespace }}.
 {{- end }}
+{{- $layouts := $v.migManager.config }}
+{{- if and $layouts.name (not (and $layouts.create $layouts.data)) (include "dra-gpu.lacks" (list "v1" "ConfigMap" $namespace $layouts.name)) }}
+
+WARNING: no MIG layout is applied until the ConfigMap {{ $layouts.name }} exists. Create it in the namespace {{ $namespace }}.
+{{- end }}
 {{- if and $v.priorityClassName (include "dra-gpu.lacks" (list "scheduling.k8s.io/v1" "PriorityClass" "" $v.priorityClassName)) }}
 
 WARNING: dra-gpu has no pod until the PriorityClass {{ $v.priorityClassName }} exists. Create it, or remove priorityClassName.

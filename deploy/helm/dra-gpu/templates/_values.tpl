@@ -59,6 +59,15 @@ The values in force, as YAML: ours, overlaid with those that NVIDIA's charts spe
   {{- if $v.config.default }}{{ $_ = set $v.overruled "config.default" "it names a key of config.map or config.name, and neither is set" }}{{ end }}
   {{- $_ = set $v.config "default" "" }}
 {{- end }}
+{{- $layouts := $v.migManager.config }}
+{{- /* Older Operators name their built-in file so. The generated names take its place. */}}
+{{- if and (eq (toString $layouts.name) "default-mig-parted-config") (not $layouts.data) }}
+  {{- $_ = set $v.overruled "migManager.config.name" "it names the GPU Operator's built-in layouts, which dra-gpu generates" }}
+  {{- $_ = set $layouts "name" "" }}
+{{- end }}
+{{- if and $layouts.create $layouts.data (not $layouts.name) }}
+  {{- $_ = set $layouts "name" (printf "%s-mig-parted" (include "dra-gpu.fullname" .)) }}
+{{- end }}
 {{- /* Helm reads a number as a float, which prints with an exponent when it is large. */}}
 {{- if not (kindIs "string" $v.image.tag) }}{{ $_ = set $v.image "tag" (int64 $v.image.tag | toString) }}{{ end }}
 

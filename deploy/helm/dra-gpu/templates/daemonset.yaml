@@ -10,6 +10,9 @@
 {{- $env := include "dra-gpu.nvidiaVariables" $v | fromYaml }}
 {{- with $v.legacy.mode }}{{ $_ := set $env "LEGACY_MODE" . }}{{ end }}
 {{- if $v.mig.dynamic }}{{ $_ := set $env "MIG_DEFAULT" "dynamic" }}{{ end }}
+{{- if $v.migManager.enabled }}{{ $_ := set $env "MIG_DEFAULT" "label" }}{{ end }}
+{{- if $v.migManager.config.name }}{{ $_ := set $env "MIG_PARTED_CONFIG_FILE" "/etc/mig-parted/config.yaml" }}{{ end }}
+{{- with $v.migManager.config.default }}{{ $_ := set $env "DEFAULT_MIG_CONFIG" . }}{{ end }}
 {{- with $v.runtimeSocket }}{{ $_ := set $env "RUNTIME_SOCKET" . }}{{ end }}
 {{- with $v.config.default }}{{ $_ := set $env "DEFAULT_CONFIG" . }}{{ end }}
 {{- $_ := merge $env (dict
@@ -132,6 +135,9 @@ spec:
             {{- include "dra-gpu.machineMounts" $v | nindent 12 }}
             - {name: run, mountPath: /var/run}
             - {name: config, mountPath: /etc/dra-gpu, readOnly: true}
+            {{- if $v.migManager.config.name }}
+            - {name: mig-parted, mountPath: /etc/mig-parted, readOnly: true}
+            {{- end }}
             {{- range $name, $path := $folders }}
             - {name: {{ $name }}, mountPath: {{ quote $path }}{{ if eq $name "plugins" }}, mountPropagation: HostToContainer{{ end }}}
             {{- end }}
@@ -139,6 +145,10 @@ spec:
         {{- include "dra-gpu.machineVolumes" $v | nindent 8 }}
         - {name: run, emptyDir: {}}
         - {name: config, configMap: {name: {{ default (include "dra-gpu.fullname" .) $v.config.name | quote }}}}
+        {{- with $v.migManager.config.name }}
+        # Optional, so that a missing ConfigMap costs a layout and not the node's GPUs.
+        - {name: mig-parted, configMap: {name: {{ quote . }}, optional: true}}
+        {{- end }}
         {{- range $name, $path := $folders }}
         - {name: {{ $name }}, hostPath: {path: {{ quote $path }}, type: {{ ternary "DirectoryOrCreate" "Directory" (eq $name "cdi") }}}}
         {{- end }}

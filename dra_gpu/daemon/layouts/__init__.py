@@ -1,0 +1,1 @@
+"""Gives GPUs the MIG layout that the Node label nvidia.com/mig.config names."""
