@@ -45,6 +45,7 @@ class Pod:
     bound_at: int = 0
     cdi_names: list = field(default_factory=list)  # the driver's answer, which kubelet replays
     phase: str | None = "Pending"  # None: deleted
+    reason: str = ""  # why it has failed
     has_sandbox: bool = False
     has_ended: bool = False  # kubelet will start nothing more
     devices: list | None = None  # what its running container was given
@@ -170,7 +171,7 @@ def _pod_object(pod):
             "resourceClaims": [{"resourceClaimName": pod.claim.uid}] if pod.claim else [],
             "restartPolicy": "Always" if pod.endless else "OnFailure",
         },
-        "status": {"phase": pod.phase, "containerStatuses": started, "conditions": [scheduled]},
+        "status": {"phase": pod.phase, "reason": pod.reason, "containerStatuses": started, "conditions": [scheduled]},
     }
 
 
