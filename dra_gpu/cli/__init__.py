@@ -14,6 +14,8 @@ COMMANDS = {
     "inspect": "Print the devices that `run` would publish.",
     "explain": "Say why a pod waits for its GPUs, or whether a manifest would fit.",
     "status": "List every GPU with its health and its holders.",
+    "top": "Show what each GPU and pod uses now, and who holds one idle.",
+    "usage": "Add up GPU-hours held and busy by namespace, from Prometheus.",
     "cordon": "Keep new pods off single GPUs.",
     "uncordon": "Let new pods have cordoned GPUs again.",
     "drain": "Cordon single GPUs and evict their pods.",

@@ -5,7 +5,7 @@ import sys
 import click
 from click.shell_completion import ShellComplete
 
-from dra_gpu.cli import convert, cordon, drain, explain, status, uncordon
+from dra_gpu.cli import convert, cordon, drain, explain, status, top, uncordon, usage
 from dra_gpu.core.errors import DraGpuError, InputError
 
 NAME = "kubectl gpu"
@@ -14,7 +14,16 @@ OFFER_FILES, NO_FILES = ":0", ":4"
 
 
 @click.group(
-    commands=[explain.command, status.command, convert.command, cordon.command, uncordon.command, drain.command],
+    commands=[
+        explain.command,
+        status.command,
+        top.command,
+        usage.command,
+        convert.command,
+        cordon.command,
+        uncordon.command,
+        drain.command,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="dra-gpu")

@@ -43,6 +43,7 @@ from dra_gpu.daemon.readiness import Readiness
 from dra_gpu.daemon.reset.interrupted import finish_interrupted
 from dra_gpu.daemon.settings import Settings
 from dra_gpu.daemon.state import NodeState
+from dra_gpu.daemon.usage import UsageMeter
 from dra_gpu.daemon.watchdog.loop import Watchdog
 from dra_gpu.daemon.watchdog.overuse import OveruseHandler
 from dra_gpu.daemon.watchdog.sampler import PodSampler
@@ -91,6 +92,7 @@ class Daemon:
     driver_root: DriverRootCheck
     readiness: Readiness
     exporter: Exporter
+    usage: UsageMeter
     node: NodeInformer
     preparer: ClaimPreparer
     allocator: Allocator
@@ -247,6 +249,11 @@ def build(
     overuse, strays = OveruseHandler(pods, events, metrics), StrayReporter(pods, events)
     watchdog = Watchdog(state, sampler, overuse, strays, ProblemReporter(events), clock)
     gpu_users = [as_leader("watchdog", watchdog.reconcile), as_leader("leftovers", leftovers.record_events)]
+    usage_file = folder / "usage/counters.json"
+    usage = UsageMeter(
+        state, pods, lambda: exporter.measure(), instance.is_leader, machine.boot_id, usage_file, jobs, clock
+    )
+    reports.append(as_leader("usage", usage.reconcile))
     label = partial(label_node, state, node, machine, in_pod=uses_service_account(settings.kubeconfig))
     withdrawals = WithdrawalCheck(state, publisher, pod_resources, notifier, clock)
     poll, watch = (partial(Reconciler, notifier=notifier, interval=seconds) for seconds in (TICK, RESYNC))
@@ -266,8 +273,21 @@ def build(
         watch([as_leader("withdrawals", withdrawals.reconcile), as_leader("labels", label)], debounce=DEBOUNCE_SECONDS),
     ]
     # The shim stops before the next leader starts its own: kubelet closes the newest stream when an older one ends.
-    shutdown = [jobs.stop, shim.drain, instance.resign, registration.stop]
-    exporter = Exporter(settings, metrics, state, hardware, pods, checkpoint, lambda: not readiness.problems(), sampler)
+    shutdown = [jobs.stop, shim.drain, usage.stop, instance.resign, registration.stop]
+    exporter: Exporter = Exporter(
+        settings, metrics, state, hardware, pods, checkpoint, lambda: not readiness.problems(), sampler, usage
+    )
     return Daemon(
-        reconcilers, shutdown, instance, reloader, upgrade, driver_root, readiness, exporter, node, preparer, allocator
+        reconcilers,
+        shutdown,
+        instance,
+        reloader,
+        upgrade,
+        driver_root,
+        readiness,
+        exporter,
+        usage,
+        node,
+        preparer,
+        allocator,
     )

@@ -43,7 +43,7 @@ def run(settings: Settings, machine: Machine, notifier: Notifier) -> bool:
         daemon = build(settings, config, machine, hardware, runtime, client, events, WorkQueue(), notifier, time)
         if address := settings.http_endpoint:
             readiness, metrics = daemon.readiness.problems, daemon.exporter.render
-            serve_probes(address, daemon.liveness, readiness, settings.metrics_path, metrics)
+            serve_probes(address, daemon.liveness, readiness, settings.metrics_path, metrics, daemon.usage.render_top)
         if may_be_upgrading:
             daemon.upgrade.before_first_discovery()
             hardware.start()

@@ -1,4 +1,4 @@
-"""The HTTP server for liveness, readiness and metrics.
+"""The HTTP server for liveness, readiness, metrics and `top`.
 
 Any pod can reach the port, so its use of files, threads, memory and CPU is bounded. A full server closes old
 connections rather than refusing new ones, because the next one may be kubelet's probe.
@@ -21,6 +21,7 @@ from http.server import BaseHTTPRequestHandler
 import structlog
 
 from dra_gpu.core.errors import InputError
+from dra_gpu.core.usage.top import PATH as TOP_PATH
 
 TEXT = "text/plain; version=0.0.4; charset=utf-8"
 MOST_CONNECTIONS = 128  # an eighth of the usual limit on open files
@@ -37,7 +38,12 @@ Probe = Callable[[], Sequence[str]]  # returns what is wrong, without blocking
 
 
 def serve_probes(
-    address: tuple[str, int], liveness: Probe, readiness: Probe, metrics_path: str, metrics: Callable[[], bytes]
+    address: tuple[str, int],
+    liveness: Probe,
+    readiness: Probe,
+    metrics_path: str,
+    metrics: Callable[[], bytes],
+    top: Callable[[], bytes] | None = None,
 ) -> None:
     both = not address[0] and socket.has_dualstack_ipv6()  # a pod may have only an IPv6 address
     family = socket.AF_INET6 if both or ":" in address[0] else socket.AF_INET
@@ -50,7 +56,8 @@ def serve_probes(
             f"cannot listen on {address[0]}:{address[1]}: {cause}. Choose another --http-endpoint."
         ) from error
     listener.setblocking(False)
-    server = _Server({"/healthz": liveness, "/readyz": readiness}, metrics_path, _Scrapes(metrics))
+    pages = {path: _Scrapes(render) for path, render in ((TOP_PATH, top), (metrics_path, metrics)) if render}
+    server = _Server({"/healthz": liveness, "/readyz": readiness}, metrics_path, pages)
     threading.Thread(target=asyncio.run, args=[server.serve(listener)], name="http", daemon=True).start()
 
 
@@ -106,8 +113,8 @@ class _Connection:
 
 
 class _Server:
-    def __init__(self, probes: dict[str, Probe], metrics_path: str, scrapes: _Scrapes) -> None:
-        self._probes, self._metrics_path, self._scrapes = probes, metrics_path, scrapes
+    def __init__(self, probes: dict[str, Probe], metrics_path: str, pages: dict[str, _Scrapes]) -> None:
+        self._probes, self._metrics_path, self._pages = probes, metrics_path, pages
         self._open: dict[asyncio.Task[None], _Connection] = {}  # oldest first
 
     async def serve(self, listener: socket.socket) -> None:
@@ -147,8 +154,8 @@ class _Server:
         if method != "GET":
             return HTTPStatus.NOT_IMPLEMENTED, b"Use GET.\n"
         try:
-            if path == self._metrics_path:
-                return HTTPStatus.OK, await self._scrapes.next()
+            if path in self._pages:
+                return HTTPStatus.OK, await self._pages[path].next()
             if path not in self._probes:
                 return HTTPStatus.NOT_FOUND, f"Try /healthz, /readyz or {self._metrics_path}.\n".encode()
             if problems := self._probes[path]():

@@ -1,4 +1,4 @@
-"""The dashboard, the alert rules and the doctor, on dra-gpu as the chart runs it."""
+"""The dashboard, the alert rules, `top`, `usage` and the doctor, on dra-gpu as the chart runs it."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ import re
 import sys
 from urllib.parse import urlencode
 
+import pytest
 import yaml
 
 from dra_gpu.sim import control
@@ -25,9 +26,9 @@ DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
 class Prometheus:
     """It scrapes as the chart's PodMonitor would have it, only faster."""
 
-    def __init__(self, cluster, pod, folder):
-        own_labels = {"namespace": "dra-gpu", "pod": pod["metadata"]["name"], "container": "driver"}
-        targets = [{"targets": [f"{pod['status']['podIP']}:8080"], "labels": own_labels}]
+    def __init__(self, cluster, addresses, folder):
+        own_labels = {"namespace": "dra-gpu", "pod": "dra-gpu-x", "container": "driver"}
+        targets = [{"targets": addresses, "labels": own_labels}]
         config = {
             "global": {"scrape_interval": "2s", "evaluation_interval": "1s"},
             "rule_files": [str(MONITORING / "alerts.yaml")],
@@ -61,7 +62,7 @@ class Prometheus:
 def dashboard_queries():
     for panel in DASHBOARD["panels"]:
         for target in panel["targets"]:
-            yield re.sub(r"\$(node|namespace)\b", ".*", target["expr"]).replace("$__rate_interval", "1m")
+            yield re.sub(r"\$__(rate_interval|range)", "1m", re.sub(r"\$(node|namespace)\b", ".*", target["expr"]))
     for variable in DASHBOARD["templating"]["list"][1:]:
         metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
         yield f'{metric}{{{label}!=""}}'
@@ -70,6 +71,56 @@ def dashboard_queries():
 def findings(result):
     found = json.loads(result.stdout)["findings"]
     return {status: [each["check"] for each in found if each["status"] == status] for status in ("failed", "skipped")}
+
+
+def top(cluster, *words):
+    """The first node's problem, and the pods by name."""
+    (found,) = json.loads(cluster.run("kubectl", "gpu", "top", "-o", "json", *words).stdout)["nodes"]
+    return found["problem"], {pod["name"]: pod for gpu in found["gpus"] for pod in gpu["pods"]}
+
+
+def check_top(cluster, namespace):
+    problem, pods = top(cluster)
+    figures = {
+        name: [pod[key] for key in ("heldAs", "fraction", "utilizationPercent", "idle")] for name, pod in pods.items()
+    }
+    assert (problem, figures) == (
+        None,
+        {
+            "partition": ["3g.40gb", 0.4286, None, True],
+            "legacy": ["whole", 1, 0, True],
+            "share": ["share", 0.5, 0, True],
+            "whole": ["whole", 1, 90, False],
+        },
+    )
+    assert pods["share"]["memoryLimitBytes"] == pytest.approx(pods["whole"]["memoryLimitBytes"] / 2, rel=0.01)
+    assert pods["legacy"]["idleSeconds"] is not None
+
+    kubeconfig = yaml.safe_load(cluster.kubeconfig.read_text())
+    token = cluster.run("kubectl", "create", "token", "default", "-n", namespace.name).stdout.strip()
+    kubeconfig["users"][0]["user"], kubeconfig["contexts"][0]["context"]["namespace"] = {"token": token}, namespace.name
+    (path := cluster.folder / f"{namespace.name}.kubeconfig").write_text(json.dumps(kubeconfig))
+
+    def grant(where, *rights):
+        rules = [{"apiGroups": ["", "resource.k8s.io"], "resources": [kind], "verbs": [verb]} for verb, kind in rights]
+        head = {"apiVersion": "rbac.authorization.k8s.io/v1", "metadata": {"name": namespace.name, "namespace": where}}
+        account = {"kind": "ServiceAccount", "name": "default", "namespace": namespace.name}
+        role = {"kind": "Role", "name": namespace.name}
+        cluster.api.create(head | {"kind": "Role", "rules": rules}, where)
+        cluster.api.create(head | {"kind": "RoleBinding", "subjects": [account], "roleRef": role}, where)
+        verb, (kind, _, part) = rights[-1][0], rights[-1][1].partition("/")
+        words = ("auth", "can-i", verb, kind, f"--subresource={part}", "-n", where, "--kubeconfig", path)
+        wait_for(lambda: not cluster.run("kubectl", *words, check=False).returncode, "the rights to apply")
+
+    grant(namespace.name, ("list", "pods"), ("list", "resourceclaims"))
+    problem, own = top(cluster, "--kubeconfig", path)
+    assert "get pods/proxy in dra-gpu" in problem
+    assert {name: (pod["heldAs"], pod["idle"]) for name, pod in own.items()} == {
+        name: ("nvidia.com/gpu: 1" if name == "legacy" else name, None) for name in pods
+    }
+    grant("dra-gpu", ("list", "pods"), ("get", "pods/proxy"))
+    problem, own = top(cluster, "--kubeconfig", path)
+    assert (problem, own["whole"]["utilizationPercent"]) == (None, 90)
 
 
 def test_prometheus_and_the_doctor_see_holders_and_faults(cluster, node, namespace, make_gpus, install_chart, tmp_path):
@@ -83,7 +134,7 @@ def test_prometheus_and_the_doctor_see_holders_and_faults(cluster, node, namespa
         {"apis": ["dra"]},
     ]
     chart = install_chart(gpus, {"gpus": rules})
-    prometheus = Prometheus(cluster, chart.pod(), tmp_path)
+    prometheus = Prometheus(cluster, [f"{chart.pod()['status']['podIP']}:8080"], tmp_path)
     prometheus.process.start()
     try:
         namespace.create(
@@ -100,6 +151,7 @@ def test_prometheus_and_the_doctor_see_holders_and_faults(cluster, node, namespa
         assert holders == dict(zip(uuids, ["partition", "legacy", "share", "whole", None], strict=True))
         idle = {("GPUHeldIdle", f"gpu-{number}", "pending") for number in (0, 1, 2)}
         wait_for(lambda: prometheus.alerts() == idle, "only the idle holders' alerts", every=0.3)
+        check_top(cluster, namespace)
 
         # On the node, with an administrator's rights, so that the doctor could write if it tried.
         def everything():
@@ -126,6 +178,10 @@ def test_prometheus_and_the_doctor_see_holders_and_faults(cluster, node, namespa
         # Without its threshold, a rule must return data.
         for query in *dashboard_queries(), *(re.sub(r" (>|==) \d+$", "", rule["expr"]) for rule in RULES):
             prometheus.wait(query)
+        words = ("--prometheus", f"http://127.0.0.1:{PORT}", "-o", "json")
+        (used,) = json.loads(cluster.run("kubectl", "gpu", "usage", *words).stdout)["namespaces"]
+        assert used["namespace"] == namespace.name
+        assert 0 < used["busyGpuHours"] < used["measuredGpuHours"] < used["heldGpuHours"]
         with chart.frozen():
             assert prometheus.wait('ALERTS{alertname="GPUDriverDown"}')[0]["node"] == node.name
     finally:

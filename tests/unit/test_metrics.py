@@ -108,7 +108,7 @@ class Node:
         pods = SimpleNamespace(by_uid=self.pods)
         sampler = PodSampler(state, self.rig.hardware, pods, Path("/proc"), FakeClock())
         parts = (self.settings, self.metrics, state, self.hardware, pods, checkpoint, lambda: True, sampler)
-        return exporter.Exporter(*parts)
+        return exporter.Exporter(*parts, SimpleNamespace(for_scrape=lambda measurement: None))
 
     def snapshot(self):
         state, numbers = self.rig.hardware.state(), {uuid: minor for minor, uuid in enumerate(self.rig.uuids)}

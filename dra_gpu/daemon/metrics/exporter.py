@@ -20,8 +20,10 @@ from dra_gpu.daemon.metrics.families import family
 from dra_gpu.daemon.metrics.gpus import gpu_families
 from dra_gpu.daemon.metrics.node import node_families, queue_families
 from dra_gpu.daemon.metrics.pods import pod_families
+from dra_gpu.daemon.metrics.usage import usage_families
 from dra_gpu.daemon.settings import Settings
 from dra_gpu.daemon.state import NodeState
+from dra_gpu.daemon.usage import Measurement, UsageMeter
 from dra_gpu.daemon.watchdog.sampler import PodSampler
 from dra_gpu.kube.objects import PodInformer
 from dra_gpu.kubelet.checkpoint import CheckpointReader
@@ -43,6 +45,7 @@ class Exporter:
     _checkpoint: CheckpointReader
     _is_ready: Callable[[], bool]
     _sampler: PodSampler
+    _usage: UsageMeter
     _reading: threading.Lock = field(default_factory=threading.Lock)
     _last: tuple[float, Mapping[str, Readings]] = (-math.inf, {})
 
@@ -66,7 +69,14 @@ class Exporter:
         if readings is not None:
             inventory = snapshot.hardware.inventory  # unlike the view's, it has the partitions that we created
             yield from gpu_families(node, inventory, view.numbers, readings, self._users(view.entries))
-            yield from pod_families(node, inventory, view.numbers, self._sampler.sample(REUSE_SECONDS))
+            sample = self._sampler.sample(REUSE_SECONDS)
+            yield from pod_families(node, inventory, view.numbers, sample)
+        if counters := self._usage.for_scrape(None if readings is None else (readings, sample.pods)):
+            yield from usage_families(node, counters, time.time())
+
+    def measure(self) -> Measurement:
+        """For `top`, which so shares the readings of scrapes."""
+        return self._readings(), self._sampler.sample(REUSE_SECONDS).pods
 
     def _readings(self) -> Mapping[str, Readings]:
         with self._reading:
