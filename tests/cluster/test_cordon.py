@@ -106,3 +106,16 @@ def test_a_drain_moves_pods_of_both_apis_and_does_not_chase_a_named_claim(start_
     namespace.api.patch("deployments", "named", {"spec": {"replicas": 0}}, namespace.name)
     wait_containers(namespace, 2)
     assert gpu(cluster, "drain", node.name, device, "--timeout", "2m").endswith("drained\n")
+
+
+@pytest.mark.long
+def test_no_waiting_pod_inherits_a_cordoned_gpu_from_one_that_is_force_deleted(start_driver, cluster, node, namespace):
+    start_driver("l4:4")
+    node.wait_allocatable(4)
+    namespace.create(deployment(legacy_pod("busy"), 8))
+    names = sorted(wait_containers(namespace, 4))
+    gpu(cluster, "cordon", node.name, "gpu-0", "gpu-1", "gpu-2", "gpu-3")
+    namespace.delete(*names[:2], force=True)
+    namespace.delete(*names[2:])
+    wait_for(lambda: not node.ledger_entries(), "the GPUs to be free")
+    assert containers(namespace) == {} and node.allocatable() == 0

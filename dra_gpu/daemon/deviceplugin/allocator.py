@@ -11,6 +11,7 @@ from dra_gpu.core.cdi.spec import cdi_device_id
 from dra_gpu.core.claims.allocation import describe_holders
 from dra_gpu.core.deviceplugin.preferred_allocation import prefer
 from dra_gpu.core.deviceplugin.resources import LegacyResource, check_request
+from dra_gpu.core.deviceplugin.withdrawn import refuse_inheritance
 from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.core.ledger.entries import GrantedDevice, LedgerEntry
 from dra_gpu.core.ledger.race import awaiting_admission, may_wait_for
@@ -57,6 +58,7 @@ class Allocator:
             for device in devices if faults else ():
                 if fault := next(filter(device.ref.is_hit_by, faults), None):
                     raise TemporaryError(f"{device.id} is out of service: {fault.message}")
+            refuse_inheritance(devices, (*snapshot.view.entries, *snapshot.released), self._pods.by_uid or {})
             plain = snapshot.runtime.injects_plainly(snapshot.config.injection)
             for device in devices if plain else ():  # without CDI, nothing would hold its container back
                 if device.sharing.mps and (obstacle := snapshot.view.lacks_mps(device.ref.gpu_uuid)):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from dra_gpu.core.errors import TemporaryError
 from dra_gpu.core.kube.node_status import ANNOTATION
 from dra_gpu.core.kube.orders import CORDON, Order
 from dra_gpu.core.ledger.race import LONGEST_GRACE_SECONDS
@@ -62,10 +63,15 @@ def test_pods_that_were_bound_just_before_a_cordon_still_start(node):
     node.run("shim", "allocatable")
     assert counts(node) == ("2", "0") and len(node.kubelet.healthy()) == 2
     assert node.claim("gpu-0").cdi_names
+    legacy = node.cluster.bind(ids=(node.rig.uuids[1],))
+    for _ in "init container", "main container":
+        daemon.allocate(legacy)
+        node.cluster.write_checkpoint()
+        node.run("legacy pods")
     node.run("queue", "rescheduling")
     assert daemon.state.queue.waiters == ()
     node.clock.sleep(LONGEST_GRACE_SECONDS)
-    until_listed(node)
+    until_listed(node, 1)
 
 
 @pytest.mark.parametrize(("version", "other_is_open"), [(OPENS_ALL, False), (OPENS_EACH, True)])
@@ -130,6 +136,9 @@ def test_a_legacy_pod_keeps_its_id_under_a_cordon_and_passes_it_to_nobody(node):
     assert counts(node) == ("2", "2")  # or the scheduler would count the pod against gpu-1
     assert is_settled(node) and reported(node, 0)["holders"] == {"count": 1, "pods": [pod.uid]}
     assert daemon.built.allocator.prefer("nvidia.com/gpu", node.rig.uuids, (), 1) == [node.rig.uuids[1]]
+
+    with pytest.raises(TemporaryError, match="is cordoned"):  # as after a force-delete that we have yet to see
+        daemon.built.allocator.allocate("nvidia.com/gpu", pod.ids)
 
     pod.deleting = True
     node.cluster.bind(ids=(node.rig.uuids[1],))
