@@ -65,7 +65,8 @@ def _policy(gpu: Gpu, rule: Rule, config: Config) -> GpuPolicy:
         shares=rule.shares,
         enforce_mps=rule.enforce_mps,
         evict_overuse=rule.evict_overuse,
-        consumable=None if rule.shares else config.default_shares,
+        enforce_cgroup=rule.enforce_cgroup,
+        consumable=None if rule.shares or rule.enforce_cgroup else config.default_shares,
     )
 
 

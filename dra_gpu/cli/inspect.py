@@ -140,6 +140,9 @@ def _warnings(view: NodeView, config: Config, features: Features) -> Iterator[st
     for report in obstacle_reports(replace(view, obstacles=(Obstacle("no-mps", ""),)), config, features):
         if names := " and ".join(report.withheld):
             yield f"{names} will be offered only while MPS can run, which `dra-gpu doctor` checks."
+    for report in obstacle_reports(replace(view, obstacles=(Obstacle("no-limit", ""),)), config, features):
+        if names := " and ".join(report.withheld):
+            yield f"{names} will be offered only once `dra-gpu run` has tried `enforce: cgroup`, which this does not."
 
 
 def extended_resources(view: NodeView, config: Config) -> list[Json]:

@@ -25,16 +25,19 @@ class ObstacleReport:
 
 def obstacle_reports(view: NodeView, config: Config, features: Features) -> tuple[ObstacleReport, ...]:
     reports = []
+    alike: dict[tuple[str, str], set[str | None]] = {}
     for obstacle in view.obstacles:
-        uuids = [gpu.uuid for gpu in view.inventory.gpus if obstacle.gpu_uuid in (None, gpu.uuid)]
+        alike.setdefault((obstacle.kind, obstacle.message), set()).add(obstacle.gpu_uuid)
+    for (kind, message), where in alike.items():
+        uuids = [gpu.uuid for gpu in view.inventory.gpus if where & {None, gpu.uuid}]
         names = {uuid: f"gpu-{view.numbers[uuid]}" for uuid in sorted(uuids, key=view.numbers.__getitem__)}
         withheld = {
             offer: tuple(name for uuid, name in names.items() if uuid in users)
-            for offer, users in _affected(obstacle.kind, view, config, features).items()
+            for offer, users in _affected(kind, view, config, features).items()
             if not users.isdisjoint(names)
         }
         if names:
-            reports.append(ObstacleReport(obstacle.kind, obstacle.message, tuple(names.values()), withheld))
+            reports.append(ObstacleReport(kind, message, tuple(names.values()), withheld))
     return tuple(reports)
 
 
@@ -42,9 +45,11 @@ def _affected(kind: str, view: NodeView, config: Config, features: Features) -> 
     """The UUIDs of the GPUs that this kind of obstacle would keep off offer, by extended resource or DeviceClass."""
     found: dict[str, set[str]] = {}
     for planned in offered_when_idle(view, config):
-        if kind == "no-injection" or (kind == "no-mps" and planned.replication and planned.replication.mps):
+        needs = {"no-mps": planned.replication and planned.replication.mps, "no-limit": planned.limited}
+        if kind == "no-injection" or needs.get(kind):
             found.setdefault(planned.advertised_as, set()).add(planned.gpu.uuid)
-    for parent in devices_by_gpu(view, features) if kind == "no-mps" else ():
-        if parent.policy.enforce_mps and any(device.ref.share for device in parent.devices):
+    for parent in devices_by_gpu(view, features) if kind in ("no-mps", "no-limit") else ():
+        is_enforced = parent.policy.enforce_mps if kind == "no-mps" else parent.policy.enforce_cgroup
+        if is_enforced and any(device.ref.share for device in parent.devices):
             found.setdefault(ShareHandler.device_class, set()).add(parent.gpu.uuid)
     return found

@@ -23,6 +23,7 @@ class GpuPolicy:
     mig: MigMode = "static"
     shares: int | Literal["memory"] | None = None
     enforce_mps: bool = False
+    enforce_cgroup: bool = False  # for its shares and its replicas
     consumable: Consumable | None = None  # only where the rule has no `shares`
     evict_overuse: bool = False
 
@@ -46,7 +47,7 @@ class Features:
 class Obstacle:
     """Why a sound GPU cannot be shared in some way, or go to legacy pods. Unlike a fault, it spares its other uses."""
 
-    kind: Literal["no-mps", "no-time-slice", "no-injection"]
+    kind: Literal["no-mps", "no-time-slice", "no-injection", "no-limit"]
     message: str  # the cause and the remedy
     gpu_uuid: str | None = None  # None: every GPU
 
@@ -85,3 +86,6 @@ class NodeView:
 
     def lacks_mps(self, gpu_uuid: str) -> Obstacle | None:
         return self.obstacle("no-mps", gpu_uuid)
+
+    def lacks_limits(self, gpu_uuid: str) -> Obstacle | None:
+        return self.obstacle("no-limit", gpu_uuid)

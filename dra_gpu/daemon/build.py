@@ -35,6 +35,7 @@ from dra_gpu.daemon.ledger.recovery import LedgerRecovery
 from dra_gpu.daemon.ledger.rescheduler import Rescheduler
 from dra_gpu.daemon.ledger.takeover import Takeover
 from dra_gpu.daemon.leftovers import LeftoverReporter
+from dra_gpu.daemon.limits import MemoryLimits
 from dra_gpu.daemon.metrics.counters import Metrics
 from dra_gpu.daemon.metrics.exporter import Exporter
 from dra_gpu.daemon.node_checks import NodeChecks
@@ -69,6 +70,8 @@ from dra_gpu.node.ledger.broker import Broker
 from dra_gpu.node.ledger.locks import Locks
 from dra_gpu.node.ledger.maintenance import Maintenance
 from dra_gpu.node.ledger.store import Ledger
+from dra_gpu.node.limits.hook import LimitHook
+from dra_gpu.node.limits.limiter import Limiter
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.migration import NvidiaCheckpoint
 from dra_gpu.node.mps.control import MpsControl
@@ -131,7 +134,8 @@ def build(
     state = NodeState(machine, hardware, ledger, names, specs, clock)
     state.withdrawal_sources.append(partial(cordons, node))
     mps, injector = MpsControl(folder / "mps"), Injector(machine, hooks="none")
-    configurator = DeviceConfigurator(machine, hardware, mps, injector, lambda: pods.by_uid or {})
+    limit_hook = LimitHook(folder / "limits/requests")
+    configurator = DeviceConfigurator(machine, hardware, mps, injector, lambda: pods.by_uid or {}, limit_hook)
     maintenance = Maintenance(folder / "maintenance", ledger, locks, machine.boot_id, notifier.notify)
     state.withdrawal_sources.append(maintenance.withdrawals)
     resetter = GpuResetter(machine, hardware, maintenance, locks, clock)
@@ -163,6 +167,22 @@ def build(
     checks = NodeChecks(settings, state, node, instance, runtime, configurator, obstacles, notifier, clock)
     upgrade, driver_root = DriverUpgrade(node, hardware, folder, clock), DriverRootCheck(machine, hardware, notifier)
     blockers = UpgradeReporter(upgrade, state, node, pods, machine, events, ProblemReporter(events), clock)
+    limiter, probed = Limiter(machine, hardware, locks, folder / "limits/containers"), folder / "limits/probed.json"
+    limits = MemoryLimits(
+        state,
+        ledger,
+        node,
+        pods,
+        machine,
+        limit_hook,
+        limiter,
+        probed,
+        events,
+        jobs,
+        notifier,
+        clock,
+        instance.is_leader,
+    )
 
     # The DRA plugin.
     reservations = ClaimReservations(state, ledger, specs, broker, queue, allocations, pods, liveness, events, clock)
@@ -265,6 +285,7 @@ def build(
         poll([Step("queue", queue.reconcile), shim_step]),
         watch([features, slices, Step("taint rules", taint_rules.reconcile)]),
         watch(claims),
+        watch([Step("limits", limits.reconcile)]),
         watch([as_leader("retries", retries.reconcile), as_leader("rescheduling", rescheduler.reconcile)]),
         watch([as_leader("allocatable", partial(allocatable.reconcile, shim.resend_lists))]),
         watch(health, debounce=DEBOUNCE_SECONDS),

@@ -6,6 +6,7 @@ import structlog
 
 from dra_gpu.core.gpu import prerequisites
 from dra_gpu.core.gpu.inventory import Fault
+from dra_gpu.core.gpu.memory_limits import UNTRIED
 from dra_gpu.core.held_back import held_back
 from dra_gpu.core.kinds import handler_for
 from dra_gpu.core.kube.labels import mixed_models
@@ -21,6 +22,8 @@ from dra_gpu.node.gpu.hardware import Hardware
 from dra_gpu.reconcile import Clock
 
 log = structlog.get_logger()
+
+OBSTACLE_REASONS = {"no-mps": "MPSUnavailable", "no-limit": "MemoryLimitsUnavailable"}
 
 EVICTION_RETRY_SECONDS = 10.0
 # A warning must last this long to be reported: a MIG mode is also pending for a moment while we switch it.
@@ -131,8 +134,8 @@ def _problems(snapshot: NodeSnapshot, faults: Sequence[Fault]) -> Mapping[str, s
     if not snapshot.hardware.problem:
         problems |= dict.fromkeys(held_back(snapshot.view, snapshot.config, snapshot.features), "CapacityHeldBack")
         for report in snapshot.obstacles:
-            if report.withheld:
-                problems[report.summary] = "MPSUnavailable" if report.kind == "no-mps" else "NoGPUsOffered"
+            if report.withheld and report.message != UNTRIED:
+                problems[report.summary] = OBSTACLE_REASONS.get(report.kind, "NoGPUsOffered")
         for fault in faults:
             problems[f"{_name(snapshot, fault.gpu_uuid)} is out of service: {fault.message}"] = "GPUUnhealthy"
     return problems

@@ -13,6 +13,7 @@ from dra_gpu.core.deviceplugin.plan import require_servable
 from dra_gpu.core.deviceplugin.resources import LegacyResource, legacy_resources, legacy_warnings
 from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.core.gpu.inventory import Fault, Inventory
+from dra_gpu.core.gpu.memory_limits import limit_obstacles
 from dra_gpu.core.gpu.prerequisites import node_problem
 from dra_gpu.core.layouts import progress
 from dra_gpu.core.layouts.plan import LayoutOrder, LayoutPlan, plan_layout
@@ -119,6 +120,7 @@ class NodeState:
         self.rule_taints: tuple[RuleTaint, ...] = ()
         self.refused_modes: Mapping[str, bool] = {}
         self.obstacles: tuple[Obstacle, ...] = ()
+        self.limit_probes: dict[str, str | None] = {}  # by UUID, why a memory limit failed; one writer for each key
         self.other_driver: str | None = None  # the message, while another DRA driver serves gpu.nvidia.com
 
     @property
@@ -146,7 +148,8 @@ class NodeState:
             config, features, runtime = self.config, self.features, self.runtime
             if hardware is None or config is None or features is None:
                 return None
-            checked = node_faults, refused_modes, obstacles = self.node_faults, self.refused_modes, self.obstacles
+            checked = (self.node_faults, self.refused_modes, self.obstacles, self.limit_probes.copy())
+            node_faults, refused_modes, obstacles, limit_probes = checked
             queue, withdrawals = self.queue, [each for source in self.withdrawal_sources for each in source()]
             taints = self.rule_taints
             released = self._releases.recent(entries, self._clock.monotonic()) if config.legacy_mode == "shim" else ()
@@ -158,6 +161,7 @@ class NodeState:
                 inventory = without_our_changes(hardware.inventory or NO_GPUS, known, self._machine.boot_id())
                 numbers = self._names.numbers(inventory.gpus)
                 by_gpu, warnings = self._policies_for(config, inventory, numbers)
+                obstacles += tuple(limit_obstacles(inventory, by_gpu, limit_probes, runtime.no_cdi))
                 faults = hardware.faults + _on_every_gpu(inventory, node_faults)
                 layout = plan_layout(order, (hardware.inventory or NO_GPUS).gpus, by_gpu, numbers) if order else None
                 withdrawn = by_uuid([*withdrawals, *progress.withdrawals(layout)], inventory, numbers)

@@ -4,7 +4,18 @@ import errno
 from collections.abc import Callable, Iterator, Mapping
 
 from dra_gpu.core.errors import DraGpuError
-from dra_gpu.doctor import cluster, device_classes, device_links, driver, kubelet, leftovers, mps, runtime, state
+from dra_gpu.doctor import (
+    cluster,
+    device_classes,
+    device_links,
+    driver,
+    kubelet,
+    leftovers,
+    limits,
+    mps,
+    runtime,
+    state,
+)
 from dra_gpu.doctor.facts import NodeFacts
 from dra_gpu.doctor.findings import Finding, Outcome, Outcomes, Skipped, failed, no_access, skipped
 
@@ -29,6 +40,7 @@ CHECKS: Mapping[str, Check] = {
     "config": state.config,
     "models": state.models,
     "mps": mps.daemon,
+    "memory-limits": limits.memory_limits,
     "disks": state.disks,
     "ledger": state.ledger,
     "daemon": kubelet.daemon,

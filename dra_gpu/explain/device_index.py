@@ -197,6 +197,8 @@ class DeviceIndex:
             for each in report.get("obstacles", ()):
                 for name in gpus.keys() & set(each.get("gpus", ()) if each["kind"] == "no-mps" else ()):
                     gpus[name] = gpus[name] | {"lacksMps": each["message"]}
+                for name in gpus.keys() & set(each.get("gpus", ()) if each["kind"] == "no-limit" else ()):
+                    gpus[name] = gpus[name] | {"lacksLimits": each["message"]}
             for device in published:
                 device.report = gpus.get(device.gpu, {})
             for gpu in gpus.values():

@@ -47,7 +47,18 @@ BEFORE_A_START = {
 }
 WHILE_IT_RUNS = {"Node": "the health of its GPUs", "Event": "its Events"}
 # A node that has lost dra-gpu looks like one of these.
-SHORTAGES = ("no-driver", "no-devices", "selector", "count", "excluded", "unhealthy", "no-mps", "in-use", "counters")
+SHORTAGES = (
+    "no-driver",
+    "no-devices",
+    "selector",
+    "count",
+    "excluded",
+    "unhealthy",
+    "no-mps",
+    "no-limit",
+    "in-use",
+    "counters",
+)
 
 
 def explain(inputs: Sequence[Json], snapshot: Snapshot, namespace: str) -> list[Explanation]:

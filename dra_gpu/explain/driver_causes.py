@@ -10,6 +10,7 @@ from dra_gpu.core.claims.opaque_config import KIND_FOR, ConfigTarget, sharing_fo
 from dra_gpu.core.deviceplugin.plan import GPU_RESOURCE
 from dra_gpu.core.deviceplugin.request_size import require_one_daemon, require_one_replica
 from dra_gpu.core.errors import InputError
+from dra_gpu.core.gpu.share_sizes import require_usable_limit
 from dra_gpu.core.gpu.sharing import Mps, Sharing
 from dra_gpu.explain.container_causes import claim_uses
 from dra_gpu.explain.device_index import Device
@@ -17,7 +18,7 @@ from dra_gpu.explain.findings import Cause, Unchecked, sentence, some
 from dra_gpu.explain.limits import Limits
 from dra_gpu.explain.request_trace import is_ours
 from dra_gpu.explain.search import Pick
-from dra_gpu.explain.snapshot import Json, Snapshot
+from dra_gpu.explain.snapshot import Json, Snapshot, amount
 from dra_gpu.explain.workloads import Claim, Workload, container_limits, containers_of, devices_of
 
 
@@ -109,12 +110,25 @@ def _sharing(snapshot: Snapshot, claim: Claim, picks: Sequence[Pick]) -> dict[Pi
     ]
     # The daemon reads plain JSON, so we pass that.
     asked = sharing_for(claim.key[2], json.loads(json.dumps(configs)), targets)
+    _require_usable_limits(picks)
     found = {}
     for pick, sharing in zip(picks, asked, strict=True):
-        is_enforced = pick.device.value("enforcement") == "mps" and not pick.request.admin
+        is_enforced = "mps" in str(pick.device.value("enforcement")) and not pick.request.admin
         found[pick] = Sharing(mps=Mps(pick.device.gpu, None, None)) if is_enforced else sharing
     require_one_daemon_per_request([(pick.request.name, sharing) for pick, sharing in found.items()])
     return found
+
+
+def _require_usable_limits(picks: Sequence[Pick]) -> None:
+    sizes: Counter[str] = Counter()
+    for pick in picks:
+        whole = pick.device.entry.get("capacity", {}).get("memory", {}).get("value")
+        if whole and "cgroup" in str(pick.device.value("enforcement")) and not pick.request.admin:
+            sizes[pick.device.gpu] += int(
+                amount(pick.request.capacity.get("memory", whole) if pick.device.shared else whole)
+            )
+    for gpu, size in sizes.items():
+        require_usable_limit(size, gpu)
 
 
 def _configs(snapshot: Snapshot, claim: Claim, picks: Sequence[Pick]) -> list[Json]:

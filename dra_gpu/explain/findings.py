@@ -15,6 +15,7 @@ Kind = Literal[
     "missing-class",
     "no-driver",
     "no-mps",
+    "no-limit",
     "excluded",
     "no-devices",
     "unknown-attribute",

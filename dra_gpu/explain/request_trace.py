@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from dra_gpu import DRIVER_NAME
 from dra_gpu.cel import Evaluation, Selector
 from dra_gpu.core.kube.unpublished import EXCLUDED
+from dra_gpu.core.ledger.limited import DEVICE_MARK
 from dra_gpu.core.resourceslice.taints import HELD
 from dra_gpu.explain import capacity
 from dra_gpu.explain.device_index import HELD_TAINT, Device, DeviceIndex, stored_selector
@@ -166,9 +167,10 @@ def health_problems(device: Device, request: Request) -> list[str]:
     if device.reasons:
         return [reason for reason in device.reasons if reason != HELD]
     if device.withdrawn:
-        lacks_mps = device.value("enforcement") == "mps" and device.report.get("lacksMps")
+        lacks_mps = "mps" in str(device.value("enforcement")) and device.report.get("lacksMps")
         causes = (*device.report.get("faults", ()), *device.report.get("withdrawals", ()))
-        return [cause["kind"] for cause in causes] + (["no-mps"] if lacks_mps else [])
+        lacks_limits = DEVICE_MARK in device.name and device.report.get("lacksLimits")
+        return [cause["kind"] for cause in causes] + ["no-mps"] * bool(lacks_mps) + ["no-limit"] * bool(lacks_limits)
     taints = [taint for taint in blocking_taints(device, request) if taint["key"] != HELD_TAINT]
     return [taint["key"].partition("/")[2] if is_ours(taint) else taint_text(taint) for taint in taints]
 

@@ -94,9 +94,14 @@ def _unhealthy(limits: Limits, request: Request, shortage: str, node: str, dropp
     if dropped:
         known = {f"{node}/{d.gpu}": fault for d in dropped for fault in d.report.get("faults", ())[:1]}
         no_mps = [] if known else [d.report["lacksMps"] for d in dropped if "lacksMps" in d.report]
+        no_limit = [d.report.get("lacksLimits", "") for d in dropped if health_problems(d, request)[0] == "no-limit"]
     else:
         known = dict(limits.faults(node, request.name))
         no_mps = [fault["message"] for fault in known.values() if fault["kind"] == "no-mps"]
+        no_limit = [fault["message"] for fault in known.values() if fault["kind"] == "no-limit"]
+    if no_limit:
+        summary = f"{shortage}. The others need a limit on memory, which that node cannot set."
+        return Cause("no-limit", summary, sentence(no_limit[0] or "see the Node's Events"))
     if no_mps:
         return Cause("no-mps", f"{shortage}. The others need MPS, which that node cannot run.", sentence(no_mps[0]))
     reported = {gpu: fault["message"] for gpu, fault in known.items()}

@@ -15,6 +15,8 @@ class Machine:
     nvml_command: tuple[str, ...] = ()
     cuda_command: tuple[str, ...] = ()  # and of one that runs a kernel
     follows_operator: bool = False  # the driver root is the host's /, or else the one that the GPU Operator names
+    cgroups: Path | None = None  # the root of cgroup v2, unless it is the host's /sys/fs/cgroup
+    cgroup_controllers: tuple[str, ...] = ()  # those that count as enabled there, although its files do not list them
 
     def boot_id(self) -> str:
         return (self.proc / "sys/kernel/random/boot_id").read_text().strip()

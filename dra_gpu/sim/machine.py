@@ -5,6 +5,7 @@ from pathlib import Path
 
 from dra_gpu.core.errors import InputError
 from dra_gpu.node.machine import Machine
+from dra_gpu.sim.cgroups import hierarchy
 
 STATE_FOLDER = "simulator"
 NODE_FILE = f"{STATE_FOLDER}/node.json"
@@ -26,4 +27,15 @@ def simulated_machine(folder: Path, host_root: Path = Path("/")) -> Machine:
     require_simulator(folder)
     command = (sys.executable, "-P", "-m", "dra_gpu.sim.worker", str(folder))
     cuda = (sys.executable, "-P", "-m", "dra_gpu.sim.cuda", str(folder))
-    return Machine(folder, folder, host_root, folder / "sys", folder / "proc", nvml_command=command, cuda_command=cuda)
+    cgroups, controllers = hierarchy(folder, host_root)
+    return Machine(
+        folder,
+        folder,
+        host_root,
+        folder / "sys",
+        folder / "proc",
+        command,
+        cuda,
+        cgroups=cgroups,
+        cgroup_controllers=controllers,
+    )

@@ -186,6 +186,15 @@ class Process:
     utilization: int = 0
     also_graphics: bool = False  # both lists have it, each with all its memory
     memory_unavailable: bool = False
+    charged: tuple[int, ...] = ()  # the IDs of the cgroups whose limits its memory counts against
+
+
+@dataclass(frozen=True)
+class MemoryLimit:
+    cgroup: str  # from the root of the hierarchy
+    cgroup_id: int  # its inode
+    soft: int  # in bytes, as is the next
+    hard: int
 
 
 @dataclass(frozen=True)
@@ -237,6 +246,7 @@ class GpuState:
     events: tuple[Event, ...] = ()
     memory: Memory = Memory()
     readings: Readings = Readings()
+    limits: tuple[MemoryLimit, ...] = ()  # they end when the NVIDIA driver stops the GPU
 
     @property
     def mig_devices(self) -> list[tuple[GpuInstance, ComputeInstance]]:

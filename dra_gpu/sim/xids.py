@@ -73,7 +73,7 @@ def after_start(state: GpuState, now: float) -> GpuState:
     """The volatile counters begin again. The recovery action and a pending remap are kept on the board, and stay."""
     memory = replace(state.memory, corrected_errors=0, uncorrected_errors=0)
     readings = replace(state.readings, energy_millijoules=0, energy_time=now)
-    return replace(state, started=True, start_time=now, memory=memory, readings=readings)
+    return replace(state, started=True, start_time=now, memory=memory, readings=readings, limits=())
 
 
 def after_reset(model: Model, state: GpuState, now: float) -> GpuState:

@@ -21,6 +21,7 @@ CONNECTED = ("four-neighbours", "nvlink")
 SHARING = ("share", "time-slicing", "mps")
 PARTITIONS = ("mig-same-gpu", "mig-profile", "mig-minimum-memory")
 CHECKS = ("cuda-check",)
+SIZES = ("10gi-from-shares", "10gi-by-memory")  # test_memory_limits.py runs these
 
 
 def run_examples(namespace, names):
@@ -74,7 +75,7 @@ def tainted_node(request):
 
 def test_every_example_is_run_here_and_listed_in_the_docs():
     files = sorted(path.name for path in (ROOT / "examples/resourceclaims").iterdir())
-    assert files == sorted(f"{name}.yaml" for name in SINGLE + CONNECTED + SHARING + PARTITIONS + CHECKS)
+    assert files == sorted(f"{name}.yaml" for name in SINGLE + CONNECTED + SHARING + PARTITIONS + CHECKS + SIZES)
     page = (ROOT / "docs/requesting-gpus.md").read_text()
     assert sorted(re.findall(r"\(\.\./examples/resourceclaims/(.*?)\)", page)) == files
 

@@ -149,9 +149,12 @@ def test_settings_last_as_long_as_their_holders_and_mps_outlives_the_dra_gpu_pod
     assert limits == [
         (50, {whole["uuid"]: 10240}),
         (30, {part["uuid"]: 2048}),
-        (25, {shared["uuid"]: 81559 // 4}),
+        (100, {}),  # each client has its own, so that several shares can add up
         (20, {replicated["uuid"]: 81559 // 5}),
     ]
+
+    own = namespace.sh("share-1", "echo $CUDA_MPS_ACTIVE_THREAD_PERCENTAGE $CUDA_MPS_PINNED_DEVICE_MEM_LIMIT")
+    assert own == f"25 0={81559 // 4}M"
 
     chart.restart()
     chart.roll()

@@ -11,10 +11,13 @@ from pathlib import Path
 
 import pynvml
 
+from dra_gpu.core.errors import TemporaryError
 from dra_gpu.node.cdi.root import Root
 from dra_gpu.node.cdi.search import CUDA, find_nvml, library_files
+from dra_gpu.node.cuda.api import Error
 from dra_gpu.node.cuda.launch import Cuda
 from dra_gpu.node.cuda.usage import in_use
+from dra_gpu.sim import control
 from dra_gpu.sim.library import load
 
 CLONE_NEWPID, CLONE_NEWUSER = 0x20000000, 0x10000000
@@ -117,6 +120,23 @@ def keep_a_context(uuid):
     cuda = Cuda(_held[0], lambda call: None)
     (device,) = cuda.devices().values()
     return None if cuda.count_wrong_values(device) else os.getpid()
+
+
+def join_cgroup(path):
+    Path(path, "cgroup.procs").write_text(str(os.getpid()))
+
+
+def allocate(uuid, mib):
+    """In a context of its own. Returns CUDA's code."""
+    if SIMULATOR:
+        try:
+            control.add_process(Path(SIMULATOR), uuid, os.getpid(), memory_mib=mib)
+        except TemporaryError:
+            return Error.OUT_OF_MEMORY
+        control.remove_processes(Path(SIMULATOR), uuid, os.getpid())
+        return 0
+    assert _held or keep_a_context(uuid)
+    return _held[0].cuMemAlloc_v2(ctypes.byref(ctypes.c_ulonglong()), ctypes.c_size_t(mib << 20))
 
 
 if __name__ == "__main__":

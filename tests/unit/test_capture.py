@@ -35,8 +35,8 @@ from tests.unit.test_commands import dra_gpu
 start = sim_nvml.start
 CLUSTER = "01234567-89ab-cdef-0123-456789abcdef"
 READS = re.compile(r"nvml(InitWithFlags|Shutdown|(System|Device|GpuInstance|ComputeInstance)Get\w+)")
-# A process's name is private.
-NEVER_ASKED = {"nvmlSystemGetProcessName"}
+# A process's name is private, and a limit belongs to a cgroup and not to the machine.
+NEVER_ASKED = {"nvmlDeviceGetMemoryLimits_v1", "nvmlSystemGetProcessName"}
 
 
 def busy_machine(folder):

@@ -130,7 +130,7 @@ def test_enforced_shares_have_one_daemon_for_each_gpu():
         return imposed(DeviceRef(uuid(number), share=share), h100(number), GpuPolicy(enforce_mps=True)).mps
 
     slot = enforced(0, Share("slots", 4, 1))
-    assert (slot.thread_percentage, slot.memory_limit_mib, slot.per_client) == (25, 20389, False)
+    assert (slot.thread_percentage, slot.memory_limit_mib, slot.per_client) == (25, 20389, True)
     assert slot == enforced(0, Share("slots", 4, 2))
     assert slot.daemon != enforced(1, Share("slots", 4, 1)).daemon
     half, tiny = (enforced(0, Share("memory", 80000 * MIB, amount=amount * MIB)) for amount in (40000, 1))

@@ -334,7 +334,8 @@ def test_enforced_shares_have_one_daemon_until_the_last_leaves(unserved, supervi
     rig = unserved.serve(GpuPolicy(shares=4, enforce_mps=True), supervisor.control)
     first, second = rig.prepare("gpu-0-share-1-of-4"), rig.prepare("gpu-0-share-2-of-4")
     shared = rig.shown(0)
-    assert (shared["computeMode"], shared["mps"]["activeThreadPercentage"]) == ("EXCLUSIVE_PROCESS", 25)
+    assert (shared["computeMode"], shared["mps"]["activeThreadPercentage"]) == ("EXCLUSIVE_PROCESS", 100)
+    assert "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=25" in rig.specs.path(first).read_text()
     with pytest.raises(InputError, match="shares of several GPUs"):
         rig.reserve("gpu-0-share-3-of-4", "gpu-1-share-1-of-4")
 

@@ -151,8 +151,10 @@ def entry(name, state="active"):
 
 def test_without_kubelet_or_a_cluster_it_says_what_it_could_not_check(node):
     found = node.examine()
-    assert having("ok", found) == [*list(CHECKS)[:5], "leftovers", "hooks", "config", "models", "mps"]
-    assert having("skipped", found) == [check for check in list(CHECKS)[8:] if check not in ("config", "models", "mps")]
+    assert having("ok", found) == [*list(CHECKS)[:5], "leftovers", "hooks", "config", "models", "mps", "memory-limits"]
+    assert having("skipped", found) == [
+        check for check in list(CHECKS)[8:] if check not in ("config", "models", "mps", "memory-limits")
+    ]
     assert found["persistence"].startswith("warning: persistence mode is off on gpu-0, gpu-1,")
     assert found["gpus"].startswith("ok: NVML shows no fault on 2 NVIDIA L4. It tells of no earlier XID")
 
@@ -172,7 +174,12 @@ def test_a_working_node_passes(node):
     ours.give_up_name()
     assert set(CHECKS) - set(having("ok", found)) == {"cluster", "feature-gates", "device-classes"}
     # Without the flags, the running daemon's configuration and readiness are unknown.
-    assert set(having("skipped", unasked)) - set(having("skipped", found)) == {"config", "mps", "daemon"}
+    assert set(having("skipped", unasked)) - set(having("skipped", found)) == {
+        "config",
+        "mps",
+        "memory-limits",
+        "daemon",
+    }
     assert "1 holder" in found["ledger"]
 
 
@@ -371,6 +378,11 @@ def test_a_configuration_that_needs_mps_fails_without_it(node, text, needs):
     assert re.match(
         f"failed: .*no {needs} on gpu-0, gpu-1: .*mps.enabled=true", node.examine("--config", config)["mps"]
     )
+
+
+def test_memory_limits_are_not_called_ok_without_a_report_from_dra_gpu(node):
+    (config := node.folder / "config.yaml").write_text("gpus: [{shares: 2, enforce: cgroup}]")
+    assert node.examine("--config", config)["memory-limits"].startswith("skipped: only a running dra-gpu")
 
 
 def test_a_running_mps_pod_is_not_enough_without_the_programs(node):

@@ -133,6 +133,17 @@ def test_shares_and_configs_need_what_the_node_cannot_do(features):
     says(explained(claim("c"), cluster), "fits")
 
 
+@EVERY_CLUSTER
+def test_shares_need_a_limit_that_the_node_cannot_set_or_that_is_too_small(features):
+    view = replace(gpus.node("h100:1"), policies={"GPU-0": GpuPolicy(shares=2, enforce_cgroup=True)})
+    cluster = reported(replace(view, obstacles=(Obstacle("no-limit", "Upgrade the driver.", "GPU-0"),)), features)
+    says(explained(claim("c", request(device_class=SHARE)), cluster), "no-limit", "Upgrade the driver.")
+
+    cluster = reported(gpus.node("l4:1", GpuPolicy(shares=100, enforce_cgroup=True)), features)
+    says(explained(claim("c", request(device_class=SHARE)), cluster), "bad-config", "at least 256 MiB")
+    says(explained(claim("c", request(device_class=SHARE, count=2)), cluster), "fits")
+
+
 def test_a_container_under_mps_reaches_one_daemon():
     cluster = reported(gpus.node("h100:2", GpuPolicy(shares=2, enforce_mps=True)))
     says(explained(claim("c", request(device_class=SHARE, count=3)), cluster), "bad-config", "shares of several GPUs")

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 T = TypeVar("T")
 
@@ -30,11 +30,14 @@ class Mount:
 
 @dataclass(frozen=True)
 class Hook:
-    """A `createContainer` hook. `env` is never empty, or the hook would inherit the image's."""
+    """`env` is never empty, or the hook would inherit the image's."""
 
     path: str
     args: tuple[str, ...]
     env: tuple[str, ...]
+    # createRuntime runs outside the container's namespaces, and is what sets its memory limit.
+    stage: Literal["createContainer", "createRuntime"] = "createContainer"
+    timeout: int | None = None  # in seconds
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ def uuid_variable(uuid: str) -> ContainerEdits:
 
 def why_not_plain(edits: ContainerEdits) -> str | None:
     """Why a runtime could not make these edits without CDI."""
+    if any(hook.stage == "createRuntime" for hook in edits.hooks):
+        return "without CDI the runtime would start the container without its memory limit. Turn CDI on in the runtime."
     missing = [node.path for node in edits.device_nodes if node.host_path is None]
     cause = f"the host has no {', '.join(missing)}, and without CDI the runtime cannot create device nodes."
     return f"{cause} Turn CDI on in the runtime, or run nvidia-smi on the host to create them." if missing else None

@@ -45,7 +45,8 @@ def _edits(edits: ContainerEdits, gids: bool) -> dict[str, Any]:
             for mount in edits.mounts
         ],
         "hooks": [
-            {"hookName": "createContainer", "path": hook.path, "args": list(hook.args), "env": list(hook.env)}
+            {"hookName": hook.stage, "path": hook.path, "args": list(hook.args), "env": list(hook.env)}
+            | ({"timeout": hook.timeout} if hook.timeout else {})
             for hook in edits.hooks
         ],
         "additionalGids": list(edits.additional_gids) if gids else [],

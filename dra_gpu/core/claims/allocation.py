@@ -7,13 +7,16 @@ from dataclasses import dataclass, replace
 from dra_gpu import DRIVER_NAME
 from dra_gpu.core.cdi.spec import cdi_device_id
 from dra_gpu.core.claims.mps_reach import require_one_daemon_per_request
+from dra_gpu.core.claims.mps_shares import beside
 from dra_gpu.core.claims.opaque_config import ConfigTarget, sharing_for
 from dra_gpu.core.errors import DeviceUnavailable, TemporaryError
+from dra_gpu.core.gpu.share_sizes import require_usable_limits
 from dra_gpu.core.gpu.sharing import Sharing
 from dra_gpu.core.kinds import handler_for
 from dra_gpu.core.kube.objects import Json
 from dra_gpu.core.ledger.device_ref import DeviceRef
 from dra_gpu.core.ledger.entries import GrantedDevice, LedgerEntry, State
+from dra_gpu.core.ledger.limited import with_limits_by_name
 from dra_gpu.core.resourceslice.allocatable import Device
 from dra_gpu.core.resourceslice.devices import catalog
 from dra_gpu.core.view import Features, NodeView
@@ -91,6 +94,7 @@ def entry_for(allocation: Allocation, view: NodeView, devices: Mapping[str, Devi
             "the claim was allocated devices that exclude each other. Check that the scheduler has the same feature "
             "gates as the API server."
         )
+    require_usable_limits(grants, view.inventory.gpus)
     # A grant that changes nothing on its GPU is usable as soon as it is recorded.
     plain = not any(grant.on_demand or grant.sharing != Sharing() for grant in grants)
     claim = allocation.claim
@@ -113,7 +117,8 @@ def entry_in_use(allocation: Allocation, view: NodeView, features: Features, now
             whole = Device(result["device"], DeviceRef(uuids[int(named[1])]), on_demand=False)
             grants.append(_grant(result, whole))
     claim = allocation.claim
-    return LedgerEntry(claim.uid, "dra", "active", tuple(grants), claim.namespace, claim.name, allocation.pods, now)
+    found = LedgerEntry(claim.uid, "dra", "active", tuple(grants), claim.namespace, claim.name, allocation.pods, now)
+    return with_limits_by_name(found)
 
 
 def _grant(result: Json, device: Device) -> GrantedDevice:
@@ -135,6 +140,8 @@ def _with_sharing(allocation: Allocation, grants: Sequence[GrantedDevice], view:
     for grant, sharing in zip(grants, sharing_for(allocation.claim.uid, allocation.configs, targets), strict=True):
         gpu = gpus[grant.ref.gpu_uuid]
         enforced = handler_for(grant.ref).enforced_sharing(gpu, view.policy(gpu.uuid), view.inventory.driver_version)
+        if enforced and sum(other.ref.gpu_uuid == gpu.uuid for other in grants) == 1:
+            enforced = beside(enforced, view.entries)
         configured.append(replace(grant, sharing=enforced if enforced and not grant.admin else sharing))
     require_one_daemon_per_request([(grant.request, grant.sharing) for grant in configured])
     return tuple(configured)

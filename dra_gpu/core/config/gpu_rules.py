@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from dra_gpu.core.config.model import MAX_CONSUMABLE_SHARES, MAX_MPS_CLIENTS, MAX_RULES, MAX_SHARES, Rule
+from dra_gpu.core.config.model import MAX_CONSUMABLE_SHARES, MAX_MPS_CLIENTS, MAX_RULES, MAX_SHARES, Config, Rule
 from dra_gpu.core.config.settings import Settings, by_precedence
 from dra_gpu.core.config.values import Value
 from dra_gpu.core.ledger.entries import Api
@@ -33,14 +33,18 @@ def _rule(entry: Value) -> Rule:
     if fields["apis"].given and not words:
         fields["apis"].fail("names no API. To keep a GPU from both, write exclude: true.")
     apis = frozenset(api for word in words if (api := word.choice(*APIS)))
+    enforce = [word.choice("mps", "cgroup") for word in fields["enforce"].words()]
+    if fields["enforce"].given and not enforce:
+        fields["enforce"].fail("names nothing. Write mps, cgroup or [mps, cgroup], or remove the key.")
     rule = Rule(
         select=fields["select"].text("a CEL expression"),
         exclude=bool(fields["exclude"].boolean()),
         apis=apis or frozenset(APIS),
         mig=fields["mig"].choice(*MIG_MODES),
         shares=_shares(fields["shares"]),
-        enforce_mps=fields["enforce"].choice("mps") is not None,
         evict_overuse=fields["overuse"].choice("report", "evict") == "evict",
+        enforce_mps="mps" in enforce,
+        enforce_cgroup="cgroup" in enforce,
         where=entry.where,
     )
     if rule.enforce_mps and not fields["shares"].given:
@@ -52,6 +56,19 @@ def _rule(entry: Value) -> Rule:
             if fields[key].given and (rule.exclude or not fields[key].is_word("label")):
                 fields[key].warn("has no effect: the rule keeps its GPUs from claims.")
     return rule
+
+
+def check_limited_rules(value: Value, config: Config) -> None:
+    """`enforce: cgroup` also applies to replicas, which another section of the file makes."""
+    if not any(rule.enforce_cgroup for rule in config.rules):
+        return
+    has_replicas = bool(config.replications) and config.legacy_mode == "shim"
+    for entry, rule in zip(value.items(), config.rules, strict=True):
+        replicated = has_replicas and "legacy" in rule.apis
+        if rule.enforce_cgroup and not (rule.shares or replicated or rule.enforce_mps):
+            entry.fail("`enforce: cgroup` has nothing to limit. Add shares to this rule, or replicas under sharing.")
+        elif rule.enforce_cgroup and replicated and config.injection == "plain":
+            entry.fail("`enforce: cgroup` needs CDI for replicas. Set legacy.injection to auto.")
 
 
 def _shares(value: Value) -> int | Literal["memory"] | None:

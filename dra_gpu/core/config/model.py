@@ -27,6 +27,7 @@ class Rule:
     shares: int | Literal["memory"] | None = None
     enforce_mps: bool = False
     evict_overuse: bool = False
+    enforce_cgroup: bool = False
     where: str = field(default="gpus", compare=False)  # file, line and path, for messages
 
 

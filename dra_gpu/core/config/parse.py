@@ -6,7 +6,7 @@ from typing import get_args, get_type_hints
 
 from dra_gpu.core.cdi.edits import Extras
 from dra_gpu.core.config.document import read_document
-from dra_gpu.core.config.gpu_rules import read_default_mig, read_default_shares, read_rules
+from dra_gpu.core.config.gpu_rules import check_limited_rules, read_default_mig, read_default_shares, read_rules
 from dra_gpu.core.config.model import Config
 from dra_gpu.core.config.resources import read_renames, read_replications
 from dra_gpu.core.config.settings import Settings, by_precedence
@@ -58,6 +58,7 @@ def parse_config(content: bytes, source: str, environ: Mapping[str, str]) -> Con
         replications=read_replications(keys["sharing.timeSlicing"], keys["sharing.mps"]),
         renames=read_renames(keys["resources.gpus"], "gpu") + read_renames(keys["resources.mig"], "mig"),
     )
+    check_limited_rules(keys["gpus"], config)
     settings.warn_of_unused()
     if config.legacy_mode != "shim":
         for key in ("sharing.timeSlicing", "sharing.mps", "resources.gpus", "resources.mig"):

@@ -30,6 +30,7 @@ class PlannedDevice:
     instance: ComputeInstance | None = None
     resource: str = GPU_RESOURCE  # before any renaming of its replicas
     replication: Replication | None = None
+    limited: bool = False  # its replicas have `enforce: cgroup`
 
     @property
     def uuid(self) -> str:
@@ -93,6 +94,9 @@ def plan(view: NodeView, config: Config) -> Plan:
         for replication in config.replications:
             devices = _replicated(devices, replication, warnings)
     devices, errors = _within_lists(list(map(_unshared_if_single, devices)))
+    devices = [
+        replace(d, limited=True) if d.replication and view.policy(d.gpu.uuid).enforce_cgroup else d for d in devices
+    ]
     return Plan(tuple(devices), tuple(dict.fromkeys(warnings)), tuple(errors))
 
 

@@ -67,7 +67,8 @@ def replicas_of(planned: PlannedDevice) -> Replicas:
     if total and planned.replication and planned.replication.mps:
         mps = equal_mps_limits("replicas", planned.ref, planned.gpu, total)
         mps = mps if total > 1 else Mps(mps.daemon)  # a lone client has nobody to leave room for
-    return _replicas(LegacyDevice(planned.uuid, planned.ref, planned.gpu.numa_node, True, Sharing(mps=mps)), total)
+    sharing = Sharing(mps=mps, cgroup=planned.limited)
+    return _replicas(LegacyDevice(planned.uuid, planned.ref, planned.gpu.numa_node, True, sharing), total)
 
 
 _built: dict[DeviceRef, tuple[object, Replicas]] = {}

@@ -168,6 +168,7 @@ class _Health:
         self._withdrawn = {each.gpu for each in view.withdrawals}
         self._tainted = {each.ref for each in view.rule_taints}
         self._without_mps = {gpu.uuid for gpu in gpus if view.lacks_mps(gpu.uuid)}
+        self._without_limits = {gpu.uuid for gpu in gpus if view.lacks_limits(gpu.uuid)}
         self._without_injection = {gpu.uuid for gpu in gpus if view.obstacle("no-injection", gpu.uuid)}
         self._present = {(planned.gpu.uuid, planned.ref.partition) for gpu in gpus for planned in mig_devices(gpu)}
         self._present |= {(gpu.uuid, None) for gpu in gpus if not in_mig_mode(gpu)}
@@ -221,7 +222,7 @@ class _Health:
 
     def _if_unused(self, device: LegacyDevice) -> LegacyDevice:
         ref = device.ref
-        if ref.gpu_uuid in self._without_injection:
+        if ref.gpu_uuid in self._without_injection or (device.sharing.cgroup and ref.gpu_uuid in self._without_limits):
             return replace(device, healthy=False)
         if self._is_withdrawn(ref):
             return replace(device, healthy=False, withdrawn=True)

@@ -53,8 +53,13 @@ def require_usable_limits(grants: Iterable[GrantedDevice], gpus: Iterable[Gpu]) 
     limited = [grant for grant in grants if grant.sharing.cgroup]
     uuids = {grant.ref.gpu_uuid for grant in limited}
     for gpu in gpus:
-        if gpu.uuid in uuids and (size := granted_bytes(limited, gpu)) < LEAST_LIMIT:
-            raise InputError(
-                f"a limit of {size // MIB} MiB on {gpu.uuid} is too small, because CUDA's own context counts against "
-                f"it. Ask for at least {LEAST_LIMIT // MIB} MiB, as a larger share or as several of one GPU."
-            )
+        if gpu.uuid in uuids:
+            require_usable_limit(granted_bytes(limited, gpu), gpu.uuid)
+
+
+def require_usable_limit(size: int, gpu: str) -> None:
+    if size < LEAST_LIMIT:
+        raise InputError(
+            f"a limit of {size // MIB} MiB on {gpu} is too small, because CUDA's own context counts against it. "
+            f"Ask for at least {LEAST_LIMIT // MIB} MiB, as a larger share or as several of one GPU."
+        )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from dra_gpu.core.gpu.inventory import Gpu
+from dra_gpu.core.gpu.share_sizes import share_bytes
 from dra_gpu.core.gpu.sharing import EXCLUSIVE_PROCESS, EXCLUSIVE_THREAD, VOLTA, Mps, Sharing, daemon_name
 from dra_gpu.core.kinds.handler import Description, DeviceHandler, GpuSetup, Location
 from dra_gpu.core.kinds.partition import PartitionHandler
@@ -25,17 +26,19 @@ class ShareHandler(DeviceHandler):
 
     def describe(self, device: Device, parent: AllocatableDevices, nvlink_domain: str) -> Description:
         gpu, share, consumable = parent.gpu, self._share, parent.policy.consumable
+        limited = parent.policy.enforce_cgroup
+        means = ["cgroup"] * (limited and parent.limits_work) + ["mps"] * parent.policy.enforce_mps
         attributes = gpu_attributes(gpu, nvlink_domain) | fields.typed(
             parentUUID=gpu.uuid,
             shares=None if share.scheme == "memory" else share.total,
-            enforcement="mps" if parent.policy.enforce_mps else "none",
+            enforcement="+".join(means) or "none",
         )
         if consumable:  # NVIDIA's own DeviceClass may be the one in the cluster, so the device must suit that
             attributes |= fields.typed(type="gpu", consumable=True)
         if share.scheme == "memory":
             capacity = _consumed_capacity(share.total, consumable)
         else:
-            capacity = fields.memory(gpu.memory_bytes and gpu.memory_bytes // share.total // MIB * MIB)
+            capacity = fields.memory(gpu.memory_bytes and share_bytes(share, gpu, limited=limited))
             if consumable:
                 capacity |= {"shares": {"value": "1"}}
         return Description(attributes, capacity, fields.mig_profiles(gpu))
@@ -63,16 +66,18 @@ class ShareHandler(DeviceHandler):
 
     def enforced_sharing(self, gpu: Gpu, policy: GpuPolicy, driver_version: str) -> Sharing:
         if not policy.enforce_mps:
-            return Sharing()
+            return Sharing(cgroup=policy.enforce_cgroup)
         share = self._share
-        mps = equal_mps_limits("shares", self.ref, gpu, share.total)
+        # A client can only lower its daemon's limits. So the daemon has none, or several shares could not add up.
+        mps = replace(equal_mps_limits("shares", self.ref, gpu, share.total), per_client=True)
         if share.scheme == "memory":
             threads, memory = max(1, 100 * share.amount // share.total), max(1, share.amount // MIB)
-            mps = replace(mps, thread_percentage=threads, memory_limit_mib=memory, per_client=True)
+            mps = replace(mps, thread_percentage=threads, memory_limit_mib=memory)
         # Unrelated pods run under different user IDs, and a single-user daemon would serve them one at a time.
         major = driver_version.partition(".")[0]
         new_driver = major.isdecimal() and int(major) >= MULTI_USER_DRIVER
-        return Sharing(mps=replace(mps, multi_user=new_driver and (gpu.compute_capability or VOLTA) >= VOLTA))
+        multi_user = new_driver and (gpu.compute_capability or VOLTA) >= VOLTA
+        return Sharing(mps=replace(mps, multi_user=multi_user), cgroup=policy.enforce_cgroup)
 
     @property
     def _share(self) -> Share:

@@ -19,6 +19,7 @@ def unpublished_devices(view: NodeView, features: Features) -> dict[str, Json]:
     affected |= {each.gpu for each in view.withdrawals if each.gpu}
     affected |= {uuid for entry in view.entries if entry.api == "legacy" and entry.pods for uuid in entry.gpu_uuids}
     affected |= {uuid for uuid, policy in view.policies.items() if policy.enforce_mps and view.lacks_mps(uuid)}
+    affected |= {uuid for uuid in view.policies if view.lacks_limits(uuid)}
     uuids = excluded if features.taints else excluded | affected
     if not uuids:
         return {}

@@ -9,6 +9,7 @@ from dataclasses import replace
 from dra_gpu.core.codec import decode, encode
 from dra_gpu.core.errors import InputError
 from dra_gpu.core.ledger.entries import GrantedDevice, LedgerEntry
+from dra_gpu.core.ledger.limited import as_read, as_stored
 
 FORMAT = 1
 SUFFIX = ".holder"
@@ -31,6 +32,7 @@ def checked_id(holder_id: str) -> str:
 
 
 def to_record(entry: LedgerEntry) -> bytes:
+    entry = as_stored(entry)
     if len(entry.grants) < MANY_GRANTS:
         body = _json(entry)
     else:
@@ -51,8 +53,8 @@ def from_record(record: bytes) -> LedgerEntry:
     for grants, text in _long_lists.copy():
         if rest.startswith(text):
             without = head + _GRANTS_KEY + b"[]" + rest[len(text) :]
-            return replace(decode(LedgerEntry, json.loads(without)), grants=grants)
-    return decode(LedgerEntry, json.loads(parts[2]))
+            return as_read(replace(decode(LedgerEntry, json.loads(without)), grants=grants))
+    return as_read(decode(LedgerEntry, json.loads(parts[2])))
 
 
 def _json(value: object) -> bytes:

@@ -8,8 +8,10 @@ from typing import Literal
 
 from dra_gpu.core.config.model import MAX_SHARES
 from dra_gpu.core.gpu.inventory import ComputeInstance, Gpu, Mig, MigProfile, Placement
+from dra_gpu.core.gpu.share_sizes import divided_bytes
 from dra_gpu.core.kube.quantity import MIB
 from dra_gpu.core.ledger.device_ref import DeviceRef, Partition, Share
+from dra_gpu.core.ledger.limited import DEVICE_MARK
 from dra_gpu.core.resourceslice import slice_limits
 from dra_gpu.core.resourceslice.counters import FreePlacements, free_placements
 from dra_gpu.core.view import Consumable, Features, GpuPolicy
@@ -38,14 +40,17 @@ class AllocatableDevices:
     counters: Mapping[str, int] = field(default_factory=dict)  # empty if all the devices can be held at once
     free: FreePlacements = field(default_factory=FreePlacements)  # empty unless partitions are made on demand
     warnings: tuple[str, ...] = ()  # what the policy asks for but cannot have, and why
+    limits_work: bool = True  # False until a probe has shown that `enforce: cgroup` works on the GPU
 
 
 # Every prepare looks its devices up. With 1,024 shares (`benchmarks.scale holders`), listing them again adds 5 ms.
 @functools.lru_cache(maxsize=256)
-def allocatable_devices(gpu: Gpu, number: int, policy: GpuPolicy, features: Features) -> AllocatableDevices:
+def allocatable_devices(
+    gpu: Gpu, number: int, policy: GpuPolicy, features: Features, limits_work: bool = True
+) -> AllocatableDevices:
     if policy.consumable:
         policy = replace(policy, shares=_consumable_as(gpu, policy.consumable, features))
-    empty = AllocatableDevices(gpu, f"gpu-{number}", policy)
+    empty = AllocatableDevices(gpu, f"gpu-{number}", policy, limits_work=limits_work)
     if not policy.offers("dra"):
         return empty
     warnings = []
@@ -184,7 +189,7 @@ def _can_be_whole(mig: Mig | None, dynamic: bool) -> bool:
 
 def _shares(gpu: Gpu, policy: GpuPolicy) -> list[Share]:
     if policy.shares == "memory":
-        return [Share("memory", total=(gpu.memory_bytes or 0) // MIB * MIB, amount=0)]
+        return [Share("memory", total=divided_bytes(gpu, limited=policy.enforce_cgroup) // MIB * MIB, amount=0)]
     count = policy.shares or 0
     return [Share("slots", count, slot) for slot in range(1, count + 1)]
 
@@ -198,8 +203,9 @@ def _with_devices(empty: AllocatableDevices, dynamic: bool, shares: list[Share])
     devices = []
     if _can_be_whole(mig, dynamic):
         devices.append(Device(gpu_name, DeviceRef(uuid), dynamic, consumes=dict.fromkeys(all_counters, full)))
+    mark = DEVICE_MARK if empty.policy.enforce_cgroup else ""
     for share in shares:
-        name = f"{gpu_name}-share-" + ("memory" if share.slot is None else f"{share.slot}-of-{share.total}")
+        name = f"{gpu_name}{mark}-share-" + ("memory" if share.slot is None else f"{share.slot}-of-{share.total}")
         devices.append(Device(name, DeviceRef(uuid, share=share), dynamic, consumes=dict.fromkeys(all_counters, 1)))
     devices += _static_partitions(gpu_name, uuid, mig)
     for profile, placement in free.slots:

@@ -22,7 +22,9 @@ CRASH_RISK = (
 def devices_by_gpu(view: NodeView, features: Features) -> list[AllocatableDevices]:
     """In PCI order, except that the GPUs of an NVLink domain are adjacent, so that a `count` gets linked GPUs."""
     return [
-        allocatable_devices(gpu, view.numbers[gpu.uuid], view.policy(gpu.uuid), features)
+        allocatable_devices(
+            gpu, view.numbers[gpu.uuid], view.policy(gpu.uuid), features, not view.lacks_limits(gpu.uuid)
+        )
         for domain in nvlink_domains(view.inventory.gpus)
         for gpu in domain
     ]

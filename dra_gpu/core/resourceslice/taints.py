@@ -38,8 +38,9 @@ def device_taints(view: NodeView, parents: Sequence[AllocatableDevices]) -> dict
         faults.sort(key=lambda fault: (not fault.failed, fault.kind, fault.xid or 0))
         refused_mode = view.refused_modes.get(uuid)
         no_mps = view.lacks_mps(uuid) if parent.policy.enforce_mps else None
+        unshared: dict[str, Taint] = {each.kind: Taint(each.kind) for each in (no_mps, view.lacks_limits(uuid)) if each}
         withdrawn = {each.kind: Taint(each.kind) for each in view.withdrawals_of(uuid)}
-        if not (held or faults or withdrawn or no_room or no_mps or refused_mode is not None):
+        if not (held or faults or withdrawn or no_room or unshared or refused_mode is not None):
             continue
         for device in parent.devices:
             taints: dict[str, Taint] = {}
@@ -48,8 +49,8 @@ def device_taints(view: NodeView, parents: Sequence[AllocatableDevices]) -> dict
                     value = str(fault.xid) if fault.kind == "xid" and fault.xid is not None else ""
                     taints.setdefault(fault.kind, Taint(fault.kind, value, fault.failed))
             taints |= withdrawn
-            if no_mps and device.ref.share:
-                taints[no_mps.kind] = Taint(no_mps.kind)
+            if device.ref.share:
+                taints |= unshared
             is_free = device.ref.fits(held) and _within_limits(parent, device, held)
             if not is_free or device.name in no_room:
                 taints.setdefault(HELD, Taint(HELD))

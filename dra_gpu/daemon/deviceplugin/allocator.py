@@ -13,7 +13,9 @@ from dra_gpu.core.deviceplugin.preferred_allocation import prefer
 from dra_gpu.core.deviceplugin.resources import LegacyResource, check_request
 from dra_gpu.core.deviceplugin.withdrawn import refuse_inheritance
 from dra_gpu.core.errors import InputError, TemporaryError
+from dra_gpu.core.gpu.memory_limits import require_limits
 from dra_gpu.core.ledger.entries import GrantedDevice, LedgerEntry
+from dra_gpu.core.ledger.limited import LIMITED_GRANT_PREFIX
 from dra_gpu.core.ledger.race import awaiting_admission, may_wait_for
 from dra_gpu.daemon.metrics.counters import Metrics
 from dra_gpu.daemon.state import NodeSnapshot, NodeState
@@ -63,11 +65,14 @@ class Allocator:
             for device in devices if plain else ():  # without CDI, nothing would hold its container back
                 if device.sharing.mps and (obstacle := snapshot.view.lacks_mps(device.ref.gpu_uuid)):
                     raise TemporaryError(obstacle.message)
+            grants = tuple(GrantedDevice(device.id, device.ref, resource, sharing=device.sharing) for device in devices)
+            require_limits(grants, snapshot.view)
+            prefix = LIMITED_GRANT_PREFIX if any(grant.sharing.cgroup for grant in grants) else GRANT_PREFIX
             entry = LedgerEntry(
-                GRANT_PREFIX + secrets.token_hex(10),
+                prefix + secrets.token_hex(10),
                 "legacy",
                 "active" if plain else "reserved",
-                tuple(GrantedDevice(device.id, device.ref, resource, sharing=device.sharing) for device in devices),
+                grants,
                 created=self._clock.time(),
                 injection="plain" if plain else "cdi",
             )

@@ -14,6 +14,7 @@ from dra_gpu.core.errors import TemporaryError
 from dra_gpu.core.gpu.sharing import Sharing
 from dra_gpu.core.kube.objects import LEGACY_PREFIX
 from dra_gpu.core.ledger.entries import GrantedDevice, LedgerEntry, State, conflicts
+from dra_gpu.core.ledger.limited import with_limits_by_name
 from dra_gpu.daemon.events import report_held_twice
 from dra_gpu.daemon.ledger.pod_liveness import PodLiveness
 from dra_gpu.daemon.metrics.counters import Metrics
@@ -155,7 +156,7 @@ class LegacyPods:
             GrantedDevice(device_id, ref, assignment.resource, sharing=sharing.get(device_id, Sharing()))
             for device_id, ref in refs_of(assignment.device_ids, snapshot.view, snapshot.config).items()
         )
-        return LedgerEntry(
+        found = LedgerEntry(
             _holder_id(assignment),
             "legacy",
             self._entry_state(assignment.pod_uid) if ours and assignment.uses_cdi else "active",
@@ -164,6 +165,7 @@ class LegacyPods:
             created=self._clock.time(),
             injection="foreign" if not ours else "cdi" if assignment.uses_cdi else "plain",
         )
+        return with_limits_by_name(found)
 
     def _entry_state(self, pod_uid: str) -> State:
         """A pod that has not started may have been waiting for the previous holder, so it must not get a spec yet.

@@ -8,6 +8,7 @@ import structlog
 from dra_gpu.core.claims.allocation import ClaimRef, PreparedDevice, prepared_devices
 from dra_gpu.core.errors import DeviceUnavailable, DraGpuError, TemporaryError
 from dra_gpu.core.gpu import prerequisites
+from dra_gpu.core.gpu.memory_limits import require_limits
 from dra_gpu.core.kube.objects import Pod
 from dra_gpu.core.ledger.entries import LedgerEntry
 from dra_gpu.core.ledger.records import checked_id
@@ -127,6 +128,7 @@ def _require_usable(entry: LedgerEntry, snapshot: NodeSnapshot) -> None:
         raise TemporaryError(snapshot.runtime.no_cdi)
     if cause := never_starts([entry], snapshot.hardware.faults):
         raise Stuck(cause)
+    require_limits(entry.grants, snapshot.view)
 
 
 def _require_prerequisites(entry: LedgerEntry, snapshot: NodeSnapshot) -> None:

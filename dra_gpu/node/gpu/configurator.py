@@ -10,6 +10,7 @@ import structlog
 from dra_gpu.core.cdi.cuda_images import can_have_extra_libcuda, without_extra_libcuda
 from dra_gpu.core.cdi.edits import ContainerEdits, uuid_variable
 from dra_gpu.core.cdi.spec import cdi_device_name
+from dra_gpu.core.claims.mps_shares import summed_limits
 from dra_gpu.core.errors import DeviceUnavailable, InputError, TemporaryError
 from dra_gpu.core.gpu.inventory import Gpu, Inventory
 from dra_gpu.core.gpu.sharing import DEFAULT_COMPUTE_MODE, TimeSlice
@@ -22,6 +23,7 @@ from dra_gpu.node.cdi.injector import Injector
 from dra_gpu.node.files import HostError
 from dra_gpu.node.gpu.hardware import Hardware
 from dra_gpu.node.gpu.time_slice import get_time_slice, set_time_slice
+from dra_gpu.node.limits.hook import LimitHook
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.mps.control import DaemonFailed, MpsControl, client_limits
 from dra_gpu.node.mps.protocol import MpsDaemon
@@ -43,7 +45,9 @@ class DeviceConfigurator:
         mps: MpsControl,
         injector: Injector,
         pods_by_uid: Callable[[], Mapping[str, Pod]] = dict,
+        limit_hook: LimitHook | None = None,
     ) -> None:
+        self._limit_hook = limit_hook
         self._machine, self._hardware, self._mps, self._pods_by_uid = machine, hardware, mps, pods_by_uid
         self.injector = injector  # replaced when the configuration changes
         self.common_edits: ContainerEdits | None = None  # as last found
@@ -130,7 +134,9 @@ class DeviceConfigurator:
             if mps := grant.sharing.mps:
                 edits += self._mps.edits(mps.daemon)
                 if mps.per_client:
-                    edits += client_limits(mps.thread_percentage, mps.memory_limit_mib)
+                    edits += client_limits(*summed_limits(entry, grant, self._pods_of(entry).values()))
+            if grant.sharing.cgroup:
+                edits += self._limit_edits(entry, name)
             devices[name] = devices.get(name, ContainerEdits()) + edits
         common = self.find_driver_files() + injector.for_gpus(list(gpus.values()))
         return common if can_have_extra_libcuda(entry, self._pods_of(entry)) else without_extra_libcuda(common), devices
@@ -147,6 +153,13 @@ class DeviceConfigurator:
             or handler_for(ref).locate(gpu) is None
             for ref in entry.refs
         )
+
+    def _limit_edits(self, entry: LedgerEntry, name: str) -> ContainerEdits:
+        if self._limit_hook is None:
+            raise TemporaryError("only `dra-gpu run` can serve a share with a memory limit.")
+        self._limit_hook.make_folder()
+        limited = (g for g in entry.distinct_grants if g.sharing.cgroup and cdi_device_name(entry, g) == name)
+        return self._limit_hook.edits(entry.id, name, {grant.ref.gpu_uuid for grant in limited})
 
     def _switch_mode(self, gpu: Gpu, enabled: bool) -> None:
         if not (gpu.mig and gpu.mig.enabled == gpu.mig.pending == enabled):

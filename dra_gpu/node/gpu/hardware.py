@@ -193,6 +193,10 @@ class Hardware:
         with self._store.reading() as known:
             return known.is_confidential(gpu_uuid)
 
+    def set_memory_limits(self, gpu_uuid: str, limits: Mapping[str, int | None]) -> Mapping[str, str]:
+        """Bytes by the path of a cgroup; None clears one. Each is read back. Returns why any is not confirmed."""
+        return dict(self._request("set a memory limit on", "set_memory_limits", gpu_uuid, limits))
+
     def busy(self, ref: DeviceRef) -> bool:
         """Whether NVML lists a process there. False proves nothing: it hides those of other PID namespaces."""
         with self._store.reading() as known:

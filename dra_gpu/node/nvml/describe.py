@@ -85,6 +85,7 @@ def identify(handle: Any, gpu_uuid: str, index: int) -> Gpu:
 def describe(handle: Any, identity: Gpu) -> Gpu:
     """What NVML says, apart from MIG and the distances to other GPUs."""
     memory = unless(UNSUPPORTED | DENIED, "nvmlDeviceGetMemoryInfo", handle)
+    with_reserve = optional("nvmlDeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)
     capability = optional("nvmlDeviceGetCudaComputeCapability", handle)
     nvlinks, nvswitch_links = _links(handle)
     return replace(
@@ -93,6 +94,7 @@ def describe(handle: Any, identity: Gpu) -> Gpu:
         architecture=ARCHITECTURES.get(optional("nvmlDeviceGetArchitecture", handle), "Unknown"),
         compute_capability=(capability[0], capability[1]) if capability else None,
         memory_bytes=memory.total if memory and memory.total else None,
+        reserved_bytes=with_reserve.reserved if with_reserve else None,
         addressing_mode=ADDRESSING_MODES.get(optional("nvmlDeviceGetAddressingMode", handle)),
         # pynvml's default buffer is shared between threads.
         module_id=optional("nvmlDeviceGetModuleId", handle, ctypes.c_uint()) or None,

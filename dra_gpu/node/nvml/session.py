@@ -14,7 +14,7 @@ import pynvml
 from dra_gpu.core.codec import decode
 from dra_gpu.core.errors import DraGpuError
 from dra_gpu.core.ledger.device_ref import Partition
-from dra_gpu.node.nvml import describe, mig_changes, processes
+from dra_gpu.node.nvml import describe, memory_limits, mig_changes, processes
 from dra_gpu.node.nvml.board import Board, Send
 from dra_gpu.node.nvml.calls import CallError, call, optional, work_on
 from dra_gpu.node.nvml.protocol import Limits, Report, Target
@@ -71,6 +71,8 @@ class Session:
                 return _changed_power_limit(board.new_handle())
             case "set_power_limit":
                 call("nvmlDeviceSetPowerManagementLimit", board.new_handle(), *arguments)
+            case "set_memory_limits":
+                return memory_limits.set_limits(board.new_handle(), *arguments)
             case "busy":
                 return board.busy(decode(Partition, arguments[0]) if arguments[0] else None)
             case "readings":

@@ -16,6 +16,7 @@ from dra_gpu.sim.control.admin import save
 from dra_gpu.sim.control.observe import open_gpu, open_store, uuid_of
 from dra_gpu.sim.cuda.library import WRONG_RESULTS
 from dra_gpu.sim.faults import family, one_lock_file
+from dra_gpu.sim.memory_limits import charged
 from dra_gpu.sim.pid_namespaces import own_namespace
 from dra_gpu.sim.state import NO_INSTANCE, Board, CallFault, Code, GpuState, Process
 
@@ -98,6 +99,7 @@ def add_process(
     def added(board: Board, state: GpuState) -> GpuState:
         ids = _instance_ids(board, state, start, compute_instance)
         process = Process(pid, kind, memory_mib, *ids, own_namespace(), utilization, also_graphics, memory_unavailable)
+        process = charged(folder, state, process)
         return replace(state, processes=(*(other for other in state.processes if other.pid != pid), process))
 
     _change(folder, gpu, added)

@@ -5,6 +5,7 @@ from typing import Any
 
 from dra_gpu.core.errors import InputError
 from dra_gpu.sim.machine import require_simulator
+from dra_gpu.sim.memory_limits import MIB, live_limits, local_root
 from dra_gpu.sim.mps_records import live_daemons
 from dra_gpu.sim.partitions import device_name, profile_of
 from dra_gpu.sim.state import COMPUTE_MODES, Board
@@ -84,6 +85,7 @@ def _show_gpu(store: Store, board: Board, daemons: list[dict[str, Any]]) -> dict
         "computeMode": COMPUTE_MODES[store.setting(board.uuid, "compute-mode")],
         "timeSlice": store.setting(board.uuid, "time-slice"),
         "mps": daemon_of(board.uuid),
+        "memoryLimitsMiB": {each.cgroup: each.hard // MIB for each in live_limits(state, local_root(store.folder))},
         "lost": state.lost,
         "recoveryAction": state.recovery_action,
         "processes": [process.pid for process in state.processes],

@@ -20,6 +20,7 @@ def test_an_instance_that_does_not_lead_only_observes_and_answers_kubelet(node):
         "device health",
         "gpu handles",
         "queue",
+        "limits",
     }
 
 

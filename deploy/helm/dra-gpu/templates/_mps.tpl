@@ -37,7 +37,7 @@
   {{- if and (kindIs "map" $config.sharing.mps) $config.sharing.mps.resources }}true{{ end }}
 {{- end }}
 {{- if kindIs "slice" $config.gpus }}
-  {{- range $config.gpus }}{{ if and (kindIs "map" .) .enforce }}true{{ end }}{{ end }}
+  {{- range $config.gpus }}{{ if and (kindIs "map" .) (contains "mps" (lower (toString .enforce))) }}true{{ end }}{{ end }}
 {{- end }}
 {{- end }}
 

@@ -1,0 +1,1 @@
+"""Limits on GPU memory for each container's cgroup."""
