@@ -25,6 +25,12 @@ class Ask:
     type: str  # gpu, mig or share
     selectors: tuple[str, ...] = ()
     memory: str = ""  # to take from a GPU that is shared by memory
+    pieces: tuple[tuple[str, ...], ...] = ()  # the selectors for 2, 3 and more shares of one GPU that add up to it
+
+    def alternatives(self) -> list[Json]:
+        """For `firstAvailable`: one share that is large enough, or else as few as possible of one GPU."""
+        asks = (self, *(Ask(self.type, selectors) for selectors in self.pieces))
+        return [{"name": f"from-{count}", **ask.request(count)} for count, ask in enumerate(asks, 1)]
 
     def request(self, count: int) -> Json:
         fields = {

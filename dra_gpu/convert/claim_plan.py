@@ -62,5 +62,8 @@ def _claims(ask: Ask, runs: Mapping[int, range], same_numa_node: bool) -> list[P
         devices: Json = {"requests": [{"name": ask.type, "exactly": ask.request(stop - start)}]}
         if constraints and stop - start > 1:
             devices["constraints"] = constraints
+        elif ask.pieces and stop - start == 1:
+            devices["requests"] = [{"name": ask.type, "firstAvailable": ask.alternatives()}]
+            devices["constraints"] = [{"matchAttribute": f"{DRIVER_NAME}/parentUUID"}]
         claims.append(PlannedClaim(ask, devices, users))
     return claims

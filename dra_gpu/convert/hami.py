@@ -1,5 +1,6 @@
-"""HAMi's resources and annotations. A container gets at least what it asked for, and is not held to that."""
+"""HAMi's resources and annotations. A container gets at least what it asked for. Only the node can hold it to that."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 
@@ -10,6 +11,8 @@ from dra_gpu.convert.report import NotConvertible
 SCHEDULER = "hami-scheduler"
 NUMA_BIND, MODE = "nvidia.com/numa-bind", "nvidia.com/vgpu-mode"
 MAX_MIB = 2**31 - 1  # HAMi refuses more
+# Before 1.36 the scheduler tries every order of a GPU's free shares before it refuses. For 8 that takes seconds.
+MOST_PIECES = 6
 
 
 def _has_model(models: list[str]) -> str:
@@ -38,10 +41,8 @@ def ask_for(counts: Mapping[str, int], annotations: Mapping[str, object], otherw
     percent = 0 if mib else counts.get(MEMORY_PERCENT, 0)
     if mib > MAX_MIB:
         raise NotConvertible(f"{MEMORY} counts MiB, so it takes no suffix such as Gi. Write 4096 for 4 GiB.")
-    selectors = [test(items) for key, test in FILTERS.items() if (items := _items(annotations.get(key, "")))]
-    if mib:
-        memory = f"device.capacity['{DRIVER_NAME}'].?memory.orValue(quantity('0'))"
-        selectors.append(f"{memory}.compareTo(quantity('{mib}Mi')) >= 0")
+    filters = [test(items) for key, test in FILTERS.items() if (items := _items(annotations.get(key, "")))]
+    selectors = [*filters, _at_least(mib)] if mib else [*filters]
     if annotations.get(MODE) == "mig":
         if not mib:
             raise NotConvertible(f"With {MODE}: mig, only {MEMORY} tells which partition is meant. Add it.")
@@ -55,7 +56,18 @@ def ask_for(counts: Mapping[str, int], annotations: Mapping[str, object], otherw
         most = 100 // part
         # A GPU that is shared by memory has no number of shares. It suits only a container that names its size.
         selectors.append(f"{ATTRIBUTES}.?shares.orValue({1 if mib else most + 1}) <= {most}")
-    return Ask("share", tuple(selectors), f"{mib}Mi" if mib else "")
+    pieces = tuple((*filters, *_piece(mib, part, count)) for count in range(2, MOST_PIECES + 1))
+    return Ask("share", tuple(selectors), f"{mib}Mi" if mib else "", pieces)
+
+
+def _at_least(mib: int) -> str:
+    return f"device.capacity['{DRIVER_NAME}'].?memory.orValue(quantity('0')).compareTo(quantity('{mib}Mi')) >= 0"
+
+
+def _piece(mib: int, part: int, count: int) -> list[str]:
+    """Selects the numbered shares of which `count` make up the size. `part` is a percentage of the GPU."""
+    selectors = [f"has({ATTRIBUTES}.shares)" + (f" && {ATTRIBUTES}.shares <= {100 * count // part}" if part else "")]
+    return [_at_least(math.ceil(mib / count)), *selectors] if mib else selectors
 
 
 def binds_numa(annotations: Mapping[str, object]) -> bool:
@@ -66,12 +78,13 @@ def losses(counts: Mapping[str, int], ask: Ask) -> list[str]:
     found = []
     if ask.type == "share" and counts.keys() & {MEMORY, MEMORY_PERCENT}:
         found.append(
-            "HAMi's hard limit on memory is gone. The scheduler counts a share's memory, but a container can use more. "
-            "With `enforce: mps` in dra-gpu's config, each process is held to its share."
+            "HAMi's hard limit on memory is gone, unless dra-gpu's config says `enforce: cgroup`, which needs NVIDIA "
+            "driver 615. Otherwise the scheduler counts a share's memory, but a container can use more. With "
+            "`enforce: mps`, each process is held to its share."
         )
     if 0 < counts.get(CORES, 0) < 100:
         found.append(
-            f"{CORES} no longer limits or reserves compute. It only rules out shares that are a smaller part of their "
+            f"{CORES} no longer limits or reserves compute. It only asks for shares that add up to that part of their "
             "GPU, and has no effect under `shares: memory`."
         )
     if PRIORITY in counts:
@@ -87,10 +100,11 @@ def notes(counts: Mapping[str, int], ask: Ask) -> list[str]:
     if ask.memory:
         return [
             f"{MEMORY} gets exactly its size under `shares: memory`, which needs Kubernetes 1.35 and the gate "
-            "DRAConsumableCapacity. Under `shares: N` it gets a share that is at least as large, or waits if none is."
+            f"DRAConsumableCapacity. Under `shares: N` it gets up to {MOST_PIECES} shares of one GPU that add up to at "
+            "least as much, or else waits. A container with several GPUs gets one share of each."
         ]
     if ask.type == "share":
-        return [f"{MEMORY_PERCENT} gets a share that is at least that part of its GPU, and only under `shares: N`."]
+        return [f"{MEMORY_PERCENT} gets shares that are at least that part of their GPU, and only under `shares: N`."]
     return []
 
 

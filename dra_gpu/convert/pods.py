@@ -75,7 +75,7 @@ class PodConverter:
                 self._report.loss(self._where, f"The annotation {key} has no effect without HAMi. Remove it.")
         if any(claim.ask.type == "share" for claim in claims):
             self._report.note(self._where, SHARE_NOTE)
-        if any(claim.ask.type == "share" and "constraints" in claim.devices for claim in claims):
+        if any("distinctAttribute" in each for claim in claims for each in claim.devices.get("constraints", ())):
             self._report.note(self._where, DISTINCT_NOTE)
 
     def _keep_schedulable(self, spec: Json) -> None:

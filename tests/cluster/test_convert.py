@@ -102,6 +102,13 @@ def test_hami_pods_get_at_least_what_they_asked_for(start_driver, namespace):
     seen = {name: kinds(printed) for (name, _), printed in seen_inside(namespace).items()}
     assert seen == {"hami-memory": ["NVIDIA L40S"], "hami-percentage": ["NVIDIA L40S"]}
 
+    # No share is this large, so two add up to it.
+    large = legacy_pod("large")
+    large["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpumem"] = 20000
+    apply(namespace, convert(yaml.safe_dump(large)).stdout)
+    assert len(namespace.gpus_in(namespace.wait_running("large"))) == 1
+    assert [name.endswith("-of-8") for name in namespace.allocated("large")] == [True, True]
+
     # The API server also takes what the other annotations, and several shares in a container, become.
     pod = legacy_pod("all", 2)
     pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpumem"] = 1000

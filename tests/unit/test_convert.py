@@ -126,10 +126,16 @@ def test_each_resource_has_its_class(limits, flags, device_class, profile):
 )
 def test_hami_sizes(limits, device_class, memory, most_shares, lost):
     result, documents = converted(pod(container(limits), schedulerName="hami-scheduler"))
-    request = only_request(documents)
+    (devices,) = claims_of(documents, documents[-1]["spec"]).values()
+    (given,) = devices["requests"]
+    request, *pieces = given.get("firstAvailable") or [given["exactly"]]
     assert (request["deviceClassName"], request["count"]) == (f"{device_class}.nvidia.com", 1)
+    assert [piece["count"] for piece in pieces] == ([2, 3, 4, 5, 6] if device_class == "shared.gpu" else [])
+    assert devices.get("constraints") == ([{"matchAttribute": "gpu.nvidia.com/parentUUID"}] if pieces else None)
+    sizes = [re.findall(r"quantity\('(\d+)Mi'\)", str(piece["selectors"])) for piece in pieces]
+    assert not memory or sizes == [["1500"], ["1000"], ["750"], ["600"], ["500"]][: len(pieces)]
     assert request.get("capacity", {}).get("requests", {}).get("memory") == memory
-    assert re.findall(r"shares.* <= (\d+)", result.stdout) == [str(most_shares)] * bool(most_shares)
+    assert re.findall(r"shares.* <= (\d+)", result.stdout) == [str(most_shares * n) for n in range(1, 7) if most_shares]
     losses = re.findall("^Not converted: .*", result.stderr, re.MULTILINE)
     assert all(word in line for word, line in zip(lost, losses, strict=True))
     assert result.exit_code == bool(lost) and "hami" not in result.stdout
