@@ -92,3 +92,19 @@ def test_after_a_reboot_a_pod_gets_its_partition_back(start_driver, cluster, nam
     assert partitions_in(namespace, "stays") == before
     wait_state(node, "all-1g.10gb", "success")
     node.wait_allocatable(55)
+
+
+@pytest.mark.long
+def test_a100s_are_reset_into_mig_mode_beside_a_running_pod(start_driver, namespace, node):
+    driver = start_driver("a100-80gb:4", {"gpus": [{"mig": "label"}], "flags": {"migStrategy": "single"}})
+    holder = namespace.run(claim_pod("holder"))
+    (held,) = namespace.gpus_in(holder)
+    ask(node, "all-1g.10gb", "pending")
+    node.wait_allocatable(21)
+    assert [profile for profile, _ in partitions_in(namespace, namespace.run(legacy_pod("small")))] == ["1g.10gb"]
+    assert layout(driver.gpus, held) is None and namespace.gpus_in(holder) == [held]
+    assert namespace.pod(holder)["status"]["containerStatuses"] == holder["status"]["containerStatuses"]
+    namespace.delete(holder)
+    wait_state(node, "all-1g.10gb", "success")
+    node.wait_allocatable(28)
+    assert [event for event in node.events() if event.startswith(("MIGLayoutFailed", "GPUUnhealthy"))] == []

@@ -170,7 +170,8 @@ def test_only_gpus_with_the_rule_follow_the_label():
 @pytest.mark.parametrize(
     ("name", "entry", "error"),
     [
-        ("all-1g.5gb", "devices: all", "no layout 'all-1g.5gb' for these GPUs. Valid here: mine, all-disabled, all-en"),
+        ("all-1g.5gb", "devices: all", "all-7g.80gb, mine, all-1g.6gb,"),
+        ("all-1g.5gb", "devices: [1]", "all-7g.80gb, all-1g.6gb,"),
         ("mine", "devices: [7]", "f:4: mig-configs.mine[0]: no entry selects a GPU"),
         ("mine", "devices: [0, 2]", "f:4: mig-configs.mine[0]: on gpu-2 (NVIDIA L4), there is no MIG"),
         ("mine", "devices: all", "on gpu-1 (NVIDIA A30), there is no profile 1g.10gb. The profiles are 1g.6gb, "),

@@ -88,10 +88,8 @@ def _entries(
 ) -> dict[str, Entry]:
     if order.file is None:
         raise InputError("the mig-parted file is unusable, and may define this layout. Correct the file.")
-    found, names = {}, dict.fromkeys(order.file)
-    for gpu in managed:
-        layouts = {**generated_layouts(profiles[gpu.uuid]), **order.file}
-        names |= dict.fromkeys(layouts)
+    found, of_gpu = {}, {gpu: {**generated_layouts(profiles[gpu.uuid]), **order.file} for gpu in managed}
+    for gpu, layouts in of_gpu.items():
         if entry := _last_for(gpu, layouts.get(order.name, ())):
             found[gpu.uuid] = entry
         elif order.name not in layouts and _hides_profiles(gpu, profiles[gpu.uuid]) and could_be_generated(order.name):
@@ -104,12 +102,26 @@ def _entries(
             f"{order.file[order.name][0].where}: no entry selects a GPU here that has `mig: label`. Compare devices "
             f"and device-filter with their indexes and PCI IDs: {boards}."
         )
+    # NVIDIA's own file has more names than an Event can hold, most of them for other boards.
+    names = dict.fromkeys(
+        name
+        for gpu, layouts in of_gpu.items()
+        for name, entries in layouts.items()
+        if _suits(_last_for(gpu, entries), profiles[gpu.uuid])
+    )
     raise InputError(f"there is no layout {quoted(order.name)} for these GPUs. Valid here: {', '.join(names)}.")
 
 
 def _last_for(gpu: Gpu, entries: Sequence[Entry]) -> Entry | None:
     """mig-parted applies one after another."""
     return next((entry for entry in reversed(entries) if entry.selects(gpu)), None)
+
+
+def _suits(entry: Entry | None, profiles: Sequence[MigProfile]) -> bool:
+    try:
+        return entry is not None and (not profiles or devices_in(entry.counts, profiles) is not None)
+    except InputError:
+        return False
 
 
 def _hides_profiles(gpu: Gpu, profiles: Sequence[MigProfile]) -> bool:

@@ -74,14 +74,14 @@ class LayoutManager:
     def reconcile(self) -> float | None:
         was_changing = bool(self._changing)  # a change may end between the snapshot and a later look
         snapshot, node = self._state.snapshot(), self._node.get()
-        if snapshot is None or node is None or self._pods.by_uid is None or self._state.other_driver:
+        if snapshot is None or node is None or self._pods.by_uid is None:
             return None
         file_problem = self._orders.file_problem if snapshot.view.inventory.gpus else None
         problems = {file_problem: "InvalidConfig"} if file_problem else {}
         if (plan := snapshot.layout) is None:
             self._failures, self._off_offer_since = {}, {}
             self._waits.update({})
-            self._problems.update(problems | dict.fromkeys(self._stand_aside(snapshot, node), "MIGLayoutIgnored"))
+            self._report(problems | dict.fromkeys(self._stand_aside(snapshot, node), "MIGLayoutIgnored"))
             return None
         if plan.name != self._orders.name():
             return 0.0
@@ -90,7 +90,7 @@ class LayoutManager:
         state = state_of(plan, failures, is_settled=can_act and not was_changing and not self._changing)
         causes = [plan.error] if plan.error else [f"{_names(snapshot, [u])}: {why}" for u, why in failures.items()]
         failed = (f"The MIG layout {plan.name} is not in place: {cause}" for cause in causes)
-        self._problems.update(problems | dict.fromkeys(failed, "MIGLayoutFailed"))
+        self._report(problems | dict.fromkeys(failed, "MIGLayoutFailed"))
         # This comes first, so that no GPU changes while the label still says success.
         if self._answer(node, plan.name, state) and state == "success":
             skipped = f" It does not cover {_names(snapshot, plan.skipped)}." if plan.skipped else ""
@@ -102,9 +102,17 @@ class LayoutManager:
             self._waits.update(dict.fromkeys(self._start_changes(snapshot, plan), "MIGLayoutWaiting"))
         return RECHECK_SECONDS if plan.changes or state == "pending" else None
 
+    def _report(self, reasons_by_message: Mapping[str, str]) -> None:
+        """An Event expires within an hour, so `dra-gpu status` shows them too."""
+        self._problems.update(reasons_by_message)
+        if self._state.layout_problems != (messages := tuple(reasons_by_message)):
+            self._state.layout_problems = messages
+            self._notifier.notify()
+
     def _can_act(self, snapshot: NodeSnapshot) -> bool:
         """Not while the GPUs are only remembered, or the ledger may lack a holder, as of NVIDIA's device plugin."""
-        if snapshot.hardware.problem or self._state.node_faults or self._state.complete_snapshot() is None:
+        state = self._state
+        if snapshot.hardware.problem or state.node_faults or state.other_driver or state.complete_snapshot() is None:
             return False
         self._nvidia_seen_at = min(self._nvidia_seen_at, now := self._clock.monotonic())
         return now >= self._nvidia_seen_at + HANDOVER_SECONDS

@@ -5,6 +5,7 @@ import pytest
 from dra_gpu.core.config.model import Config
 from dra_gpu.core.config.parse import parse_config
 from dra_gpu.core.errors import DeviceUnavailable
+from dra_gpu.core.kube.node_status import ANNOTATION
 from dra_gpu.core.layouts.progress import ANSWERED_ANNOTATION, ORDER_LABEL, STATE_LABEL
 from dra_gpu.daemon.layouts.manager import BINDING_SECONDS, FIRST_PAUSE, HANDOVER_SECONDS
 from dra_gpu.kube.client import ApiError
@@ -164,7 +165,9 @@ def test_bad_names_and_files_change_nothing_and_the_last_good_file_outlives_a_re
     assert ask(node, "all-enabled") == "failed" and "file is unusable" in told(node, "MIGLayoutFailed")[-1]
     file.write_text(FILE)
     assert (ask(node, "mine"), layouts(node)) == ("success", [["4g.40gb@0"]] * 2)
-    assert ask(node, "mien") == "failed" and "Valid here: mine, all-disabled" in told(node, "MIGLayoutFailed")[-1]
+    assert ask(node, "mien") == "failed" and "all-7g.80gb, mine." in told(node, "MIGLayoutFailed")[-1]
+    node.run("labels")
+    assert "there is no layout 'mien'" in node.cluster.node["metadata"]["annotations"][ANNOTATION]
     file.write_text(FILE.replace("gb: 1", "gb: 2"))
     assert ask(node, "mine") == "failed" and "2 x 4g.40gb do not fit" in told(node, "MIGLayoutFailed")[-1]
     assert len(offered(node)) == 2 and layouts(node) == [["4g.40gb@0"]] * 2
