@@ -165,7 +165,7 @@ def test_bad_names_and_files_change_nothing_and_the_last_good_file_outlives_a_re
     assert ask(node, "all-enabled") == "failed" and "file is unusable" in told(node, "MIGLayoutFailed")[-1]
     file.write_text(FILE)
     assert (ask(node, "mine"), layouts(node)) == ("success", [["4g.40gb@0"]] * 2)
-    assert ask(node, "mien") == "failed" and "all-7g.80gb, mine." in told(node, "MIGLayoutFailed")[-1]
+    assert ask(node, "mien") == "failed" and "all-1g.20gb, mine." in told(node, "MIGLayoutFailed")[-1]
     node.run("labels")
     assert "there is no layout 'mien'" in node.cluster.node["metadata"]["annotations"][ANNOTATION]
     file.write_text(FILE.replace("gb: 1", "gb: 2"))
