@@ -22,6 +22,7 @@ COMMANDS = {
     "convert": "Turn GPU resources into claims, or the GPU Operator's values into ours.",
     "doctor": "Check this node layer by layer, and say how to fix what fails.",
     "confirm-reset": "Put a GPU that you have reset back into service.",
+    "containerd": "Turn CDI on in this node's containerd, or undo that.",
     "capture": "Record this node's GPUs and NVIDIA driver in a file, for a bug report.",
     "demo": "Run GPU pods on a throw-away cluster with simulated GPUs.",
     "mps": "Keep this node's MPS control daemons running.",

@@ -16,7 +16,10 @@ GENERATED_CLAIM, TEMPLATE_POD = "claim of", "pod of"
 REMEDIES = {
     "exceeded quota": quota.REMEDY,
     "failed quota": "The namespace's ResourceQuota needs these values. Set them, or add a LimitRange with defaults.",
-    r"RuntimeClass .* not found": "Remove runtimeClassName, which dra-gpu does not need, or create that RuntimeClass.",
+    r"RuntimeClass .* not found": (
+        "Remove runtimeClassName, which dra-gpu does not need, or create that RuntimeClass. The Helm value "
+        "runtimeClass.create=true makes the one named nvidia."
+    ),
     "no PriorityClass|service account|namespaces .* not found": "Create it, or correct the name.",
     "PodSecurity": "Change those fields, or the namespace's pod-security.kubernetes.io/enforce label.",
     "per Container|per Pod": "Stay within the namespace's LimitRange.",
@@ -93,6 +96,8 @@ def unknown_runtime(snapshot: Snapshot, workload: Workload, node: str) -> Iterat
         return
     handlers = [each.get("name") for each in snapshot.nodes.get(node, {}).get("status", {}).get("runtimeHandlers", ())]
     remedy = "Remove runtimeClassName, which dra-gpu does not need, or configure that handler in the runtime."
+    if name == "nvidia":
+        remedy += " Or delete the class, and set the Helm value runtimeClass.create=true to run such pods as usual."
     if isinstance(found, Unchecked):
         yield found
     elif not handlers:

@@ -95,6 +95,20 @@ def test_the_plain_manifests_are_the_charts_defaults():
     )
 
 
+def test_only_the_init_container_that_was_asked_for_can_write_to_the_host():
+    def writers(objects):
+        containers = pod_of(objects)["initContainers"] + pod_of(objects)["containers"]
+        mounts = [
+            (each, mount) for each in containers for mount in each["volumeMounts"] if mount["name"] == "host-root"
+        ]
+        return [each["args"] for each, mount in mounts if not mount.get("readOnly")]
+
+    assert writers(default := render()) == [] and ("RuntimeClass", "nvidia") not in default
+    assert writers(render("containerd: {cdi: enable}")) == [
+        ["containerd", "enable-cdi", "--host-root=/host-root", "--unattended", "--only-with-gpus"]
+    ]
+
+
 def test_chart_and_package_have_one_version():
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
@@ -117,6 +131,8 @@ def test_the_install_page_lists_exactly_the_values_of_the_schema():
     [
         ("metrics: {prot: 9400}", "prot"),
         ("legacy: {mod: shim}", "mod"),
+        ("containerd: {cdi: on}", "containerd/cdi"),
+        ("{containerd: {cdi: enable}, hostPID: false}", "needs hostPID=true"),
         ("mig: {dynamik: true}", "dynamik"),
         ("migManager: {config: {nmae: mine}}", "nmae"),
         ("{migManager: {enabled: true}, mig: {dynamic: true}}", "migManager.enabled and mig.dynamic"),

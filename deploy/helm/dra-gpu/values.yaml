@@ -12,6 +12,12 @@ kubeletRootDir: /var/lib/kubelet
 devicePluginDir: /var/lib/kubelet/device-plugins
 cdiRoot: /var/run/cdi
 runtimeSocket: ""
+runtimeClass:
+  create: false
+  handler: ""
+containerd:
+  cdi: keep
+  restartCommand: ""
 
 legacy:
   mode: ""

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+FIRST_WITH_CDI = (1, 7, 2)  # of containerd
+
 
 @dataclass(frozen=True)
 class RuntimeSupport:
@@ -61,7 +63,7 @@ def runtime_support(name: str, version_text: str, cdi_setting: bool | None) -> R
     """`cdi_setting` is containerd's enable_cdi, where it reports one. An unknown runtime is trusted."""
     description, version = f"{name} {version_text}", parse_version(version_text)
     no_cdi = None
-    if name == "containerd" and version and version < (1, 7, 2):
+    if name == "containerd" and version and version < FIRST_WITH_CDI:
         no_cdi = f"{description} cannot inject CDI devices, so pods would start without their GPUs. Use 1.7.2 or later."
     elif name == "containerd" and cdi_setting is False:
         table = '[plugins."io.containerd.grpc.v1.cri"] in its config.toml'
@@ -72,7 +74,8 @@ def runtime_support(name: str, version_text: str, cdi_setting: bool | None) -> R
             )
         no_cdi = (
             f"{description} has CDI turned off, so pods would start without their GPUs. Set enable_cdi = true under "
-            f"{table} and restart containerd."
+            f"{table} and restart containerd. `dra-gpu containerd enable-cdi` on the node does both, as does the Helm "
+            "value containerd.cdi=enable. If that is set, the log of the init container `containerd` says what failed."
         )
     elif name == "docker":
         no_cdi = (

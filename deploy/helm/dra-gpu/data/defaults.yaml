@@ -7,6 +7,8 @@ image:
 kubeletRootDir: /var/lib/kubelet
 devicePluginDir: /var/lib/kubelet/device-plugins
 cdiRoot: /var/run/cdi
+runtimeClass: {create: false}
+containerd: {cdi: keep}
 legacy: {mode: ""}
 mig: {dynamic: false}
 migManager: {enabled: false, config: {}}

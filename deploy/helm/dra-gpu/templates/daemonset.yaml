@@ -98,6 +98,9 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: run, mountPath: /var/run}
       {{- end }}
+      {{- if ne $v.containerd.cdi "keep" }}
+        {{- include "dra-gpu.containerdSetUp" (list . $v) | nindent 8 }}
+      {{- end }}
       containers:
         - name: driver
           {{- include "dra-gpu.container" (list . $v) | nindent 10 }}

@@ -1,0 +1,1 @@
+"""Turning CDI on in the node's containerd, and the way back."""
