@@ -166,7 +166,10 @@ class OperatorValues:
         root: str = self._get("hostPaths.driverInstallDir") or DRIVER_CONTAINER_ROOT
         if not self._get("driver.enabled", True):
             self._note(
-                "driver.enabled", "The nodes have their own NVIDIA driver, so dra-gpu does not need the Operator."
+                "driver.enabled",
+                "The nodes have their own NVIDIA driver, so dra-gpu does not need the Operator. Once it is gone, set "
+                "runtimeClass.create=true for pods that name the RuntimeClass nvidia, and containerd.cdi=enable for "
+                "nodes with containerd 1.7.",
             )
             return "/" if root == DRIVER_CONTAINER_ROOT else root
         self._note(

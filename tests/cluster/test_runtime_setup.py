@@ -119,12 +119,12 @@ def test_the_chart_turns_cdi_on_and_off_again_and_runs_pods_of_the_class(cluster
     namespace.empty()
 
 
-def test_pods_run_with_the_charts_class_and_another_owners_class_is_left_alone(cluster, start_driver, namespace):
+def test_pods_run_with_the_charts_class_and_another_owners_class_is_left_alone(cluster, namespace):
     api, theirs = cluster.api, {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "nvidia"}}
 
     def install(*flags, **options):
-        only_the_class = ("--set=runtimeClass.create=true,nvidiaDeviceClasses=skip", "--dry-run=server", "-ojson")
-        command = ("helm", "upgrade", "--install", "dra-gpu", CHART, f"--namespace={NAMESPACE}", *only_the_class)
+        dry_run = ("--set=runtimeClass.create=true", "--dry-run=server", "-ojson")
+        command = ("helm", "upgrade", "--install", "dra-gpu", CHART, f"--namespace={NAMESPACE}", *dry_run)
         return cluster.run(*command, *flags, **options)
 
     def rendered():
@@ -143,9 +143,6 @@ def test_pods_run_with_the_charts_class_and_another_owners_class_is_left_alone(c
         api.create(ours | {"metadata": ours["metadata"] | {"annotations": owner}})
         assert "kubectl delete runtimeclass" in install("--set=runtimeClass.handler=crun", check=False).stderr
 
-        start_driver("h100:2")
-        namespace.create(claim_pod("claim", runtimeClassName="nvidia"))
-        assert len(namespace.gpus_in(namespace.wait_running("claim"))) == 1
-        namespace.empty()
+        assert namespace.sh(namespace.run(pod("named", runtimeClassName="nvidia")), "echo runs") == "runs"
     finally:
         api.delete("runtimeclasses", None)

@@ -173,6 +173,7 @@ class Hardware:
 
     def require_usable(self) -> None:
         """Raises unless NVML works and may be used. Single GPUs, or all, may still not answer."""
+        self.require_open()
         with self._store.reading() as known:
             problem = known.discovery.problem if known.discovery else "The GPUs are still being discovered."
         if cause := STOPPING.message if self._supervisor.stopped else problem:

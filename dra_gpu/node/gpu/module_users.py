@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from dra_gpu.core.kube.cgroups import pod_uid_of
 from dra_gpu.node.files import names_in
 from dra_gpu.node.machine import Machine
 
 # A driver container has its own /dev below the driver root.
 DEVICE_NODE = re.compile(r"/dev/nvidia(\d+|ctl|-uvm|-uvm-tools|-modeset|-nvswitch\w+|-nvlink|-caps/.+)( \(deleted\))?$")
-# Systemd's cgroup driver writes the UID with underscores.
-POD_IN_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})")
 UNLOADED_BY_THE_OPERATOR = {"nvidia_modeset", "nvidia_uvm", "nvidia_peermem", "nvidia_fs", "nvidia_vgpu_vfio", "gdrdrv"}
 
 
@@ -29,9 +28,9 @@ def module_users(machine: Machine) -> Iterator[ModuleUser]:
         process = machine.proc / name
         with contextlib.suppress(OSError):  # it has ended, or is not ours to see
             if any(map(_is_device_node, (process / "fd").iterdir())):
-                pod = POD_IN_CGROUP.search((process / "cgroup").read_text(errors="replace"))
+                pod_uid = pod_uid_of((process / "cgroup").read_text(errors="replace"))
                 command = (process / "comm").read_text(errors="replace").strip()
-                yield ModuleUser(int(name), command, pod[1].replace("_", "-") if pod else None)
+                yield ModuleUser(int(name), command, pod_uid)
 
 
 def dependent_modules(machine: Machine) -> list[str]:
