@@ -79,7 +79,9 @@ def _lines(top: Top) -> list[Line]:
         nodes = counted(len(silent[None]), "node")
         lines.append([(f"{counted(len(gpus), 'GPU')} on {nodes}, {_holders(gpus)}.", "bold")])
     elif not top.nodes:
-        nothing = f"No pod in {top.namespace} holds a GPU." if top.namespace else "No node with dra-gpu was found."
+        nothing = (
+            f"No pod in {top.namespace} holds a GPU." if top.namespace else "No node with dra-gpu and a GPU was found."
+        )
         lines.append([(nothing, "bold")])
     lines += [[(f"No figures from {some(names)}: {why}", "yellow")] for why, names in silent.items() if why]
     if any(pod.idle_for_longer for gpu in gpus for pod in gpu.pods):

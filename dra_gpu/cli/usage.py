@@ -99,10 +99,10 @@ def _read(server: Prometheus, seconds: int) -> UsageTotals:
 
     with ThreadPoolExecutor(PARALLEL_QUERIES) as pool:
         try:
-            ready = pool.submit(extreme, "max", "dra_gpu_ready")
+            serving = pool.submit(extreme, "max", "dra_gpu_ledger_complete")  # every release has it, on nodes with GPUs
             asked = {metric: [pool.submit(extreme, which, metric) for which in ("min", "max")] for metric in METRICS}
             found = {metric: _extremes(low.result(), high.result()) for metric, (low, high) in asked.items()}
-            nodes = {_label(labels, "node") for labels, _ in ready.result()}
+            nodes = {_label(labels, "node") for labels, is_complete in serving.result() if is_complete}
         finally:
             pool.shutdown(cancel_futures=True)
     if not found[CLOCK]:

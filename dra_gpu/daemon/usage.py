@@ -95,6 +95,8 @@ class UsageMeter:
             self._stopped = True
 
     def _figures(self) -> NodeFigures:
+        if (hardware := self._state.hardware) and not hardware.nvidia_present:
+            return NodeFigures(())
         readings, usages = measurement = self._measure()
         with self._mutex:
             snapshot = self._state.require()

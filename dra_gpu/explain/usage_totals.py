@@ -101,4 +101,4 @@ def _node_gaps(clocks: Mapping[Series, Extremes], scraped: Collection[str], star
     if early:
         yield f"Part of the period is missing for {some(sorted(early))}: removed, switched off or not scraped then."
     if without := set(scraped) - spans.keys():
-        yield f"There are no counters for {some(sorted(without))}, where dra-gpu is too old or was never ready."
+        yield f"There are no counters for {some(sorted(without))}, where dra-gpu is too old to have any."

@@ -57,8 +57,8 @@ class TopReader(ClusterReader):
                 nodes[name] = replace(nodes[name], gpus=node.gpus)
         if namespace:
             nodes = {name: only_of(namespace, node) for name, node in nodes.items()}
-            nodes = {name: node for name, node in nodes.items() if node.gpus}
-        return Top(nodes, namespace, self._notes)
+        shown = {name: node for name, node in nodes.items() if node.gpus or (node.problem and not namespace)}
+        return Top(shown, namespace, self._notes)
 
     def _gpu_pods(self, namespace: str | None, only: str = "") -> list[Json]:
         if (pods := self._list("Pod", [namespace], fieldSelector=LIVE_PODS + only)) is None:

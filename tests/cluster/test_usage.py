@@ -193,7 +193,7 @@ def test_it_agrees_with_a_scripted_run_across_a_kill_and_an_upgrade(
     assert found.keys() == {space.name for space in spaces.values()}
     for name, (_, fraction, load) in pods.items():
         row, before, after = found[spaces[name].name], changed - began[name], ended[name] - changed
-        expected = [fraction * (before + after), load and (before * load[1] + after * load[2]) / 100]
-        seconds = [row[key] and 3600 * row[key] for key in ("heldGpuHours", "busyGpuHours")]
+        expected = [fraction * (before + after), *([(before * load[1] + after * load[2]) / 100] if load else ())]
+        seconds = [3600 * row[key] for key in ("heldGpuHours", "busyGpuHours") if row[key] is not None]
         print(name, seconds, expected)
         assert seconds == pytest.approx(expected, rel=0.02), name

@@ -120,6 +120,12 @@ def test_with_fewer_rights_it_shows_what_it_can_and_names_the_missing_one(run, f
     assert row in printed and right in printed and "idle" not in printed
 
 
+def test_a_node_without_gpus_is_left_out(run):
+    cluster = Cluster(driver("a"))
+    cluster.answer = lambda pod: {"gpus": []}
+    assert run(cluster) == "No node with dra-gpu and a GPU was found.\n"
+
+
 def test_a_namespace_that_is_not_the_users_is_refused(run):
     with pytest.raises(InputError, match="may not list pods in namespace rivals"):
         run(Cluster(driver("a"), forbidden="v1/pods|rivals"), "-n", "rivals")

@@ -41,7 +41,16 @@ def script(server, *names, **more):
         return vector(*((node | {"namespace": name}, value) for name in names))
 
     clock = [vector((node, NOW - 3600)), vector((node, NOW), **more)]
-    server.script(vector(({}, NOW)), vector(), *clock, vector(), vector(), each(100), each(3700), *[each(0)] * 4)
+    server.script(
+        vector(({}, NOW)),
+        vector(({"node": "without-gpus"}, 0)),
+        *clock,
+        vector(),
+        vector(),
+        each(100),
+        each(3700),
+        *[each(0)] * 4,
+    )
 
 
 def run(url, *words):
@@ -178,6 +187,6 @@ def test_each_node_that_is_missing_for_part_of_the_period_is_named():
     assert totals(found, ["steady", "old"], day, 2 * day).gaps == (
         "The start of the period is missing for late, which Prometheus did not scrape then.",
         "Part of the period is missing for off, removed: removed, switched off or not scraped then.",
-        "There are no counters for old, where dra-gpu is too old or was never ready.",
+        "There are no counters for old, where dra-gpu is too old to have any.",
         "dra-gpu was down for up to 1h on steady. That time counts only for pods that ran right through it.",
     )

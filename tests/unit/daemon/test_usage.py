@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from dra_gpu.daemon import usage
 from dra_gpu.daemon.metrics import exporter
 from dra_gpu.sim import control
 from tests.scrapes import Scrape
+from tests.unit.daemon.test_watchdog import MIB, SHARE_MIB, Watched, share
 
 
 @pytest.fixture(autouse=True)
@@ -141,3 +143,29 @@ def test_a_node_reads_and_writes_nothing_until_top_asks_and_then_for_a_while(nod
     assert (len(asked), idle()) == (21, (pod.uid, pytest.approx(600, abs=1), True))
     node.clock.sleep(usage.SAMPLE_FOR + 1)
     assert (node.run("usage"), len(asked)) == (None, 22)
+
+
+def test_pods_on_one_gpu_each_get_their_own_figures_and_busy_time(node):
+    watched = Watched(node).start("shares: 4")
+    light, heavy, resting = (watched.pod(share(slot)) for slot in (1, 2, 3))
+    watched.use(light, 1000, utilization=10)
+    watched.use(heavy, 7000, utilization=60)
+    control.set_readings(node.rig.sim, 0, utilization=70)
+    node.run("usage")
+    node.clock.sleep(100)
+    assert counted(node.daemon) == [75, 75, 10 + 25]
+    keys = ("percent", "memory_bytes", "limit_bytes", "idle")
+    assert {pod["pod"]: [pod[key] for key in keys] for pod in top(node)["gpus"][0]["pods"]} == {
+        light.uid: [10, 1000 * MIB, SHARE_MIB * MIB, False],
+        heavy.uid: [60, 7000 * MIB, SHARE_MIB * MIB, False],
+        resting.uid: [0, 0, SHARE_MIB * MIB, True],
+    }
+
+
+def test_a_node_without_gpus_has_nothing_to_show_and_one_without_a_driver_says_so(node, monkeypatch):
+    node.start()
+    state = replace(node.rig.hardware.state(), inventory=None, problem="no NVIDIA driver")
+    monkeypatch.setattr(node.rig.hardware, "state", lambda: state)
+    assert top(node) == {"gpus": [], "problem": "no NVIDIA driver"}
+    state = replace(state, nvidia_present=False)
+    assert top(node) == {"gpus": [], "problem": None}
