@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from dra_gpu.node.nvml.board import Board
+from dra_gpu.node.nvml.processes import read_processes
 from dra_gpu.node.nvml.protocol import Target
 from dra_gpu.node.nvml.watcher import POLLS_PER_THOROUGH_CHECK, Watcher
 from dra_gpu.sim import control
@@ -82,6 +83,9 @@ def test_polls_refreshes_and_scrapes_of_seven_partitions_walk_no_list_of_devices
     assert calls_of(lambda: board.is_unchanged(thorough=True)) <= 26
     assert calls_of(board.current) <= 33
     assert calls_of(lambda: len(board.readings(ids).instances) == 7) <= 26
+    for number in range(7):
+        control.add_process(folder, 0, 4242 + number, start=number)
+    assert calls_of(lambda: len(read_processes(board.new_handle())) == 7) <= 7
 
 
 def test_the_gpus_take_turns_at_the_thorough_check(start):

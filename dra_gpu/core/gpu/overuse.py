@@ -26,11 +26,19 @@ def overuses(usages: Iterable[PodUsage]) -> Iterator[Overuse]:
         if usage.limits and not usage.pod.deleting:
             by_place[usage.gpu_uuid, usage.gpu_instance].append(usage)
     for neighbours in by_place.values():
+        if _is_plainly_within(neighbours):
+            continue
         for sharers in _sharing_claims(neighbours):
             alone = [found for usage in sharers if (found := _overuse([usage]))]
             yield from alone
             if not alone and len(sharers) > 1 and (together := _overuse(sharers)):
                 yield together
+
+
+def _is_plainly_within(usages: Sequence[PodUsage]) -> bool:
+    """The usual case, which needs no grouping: no claim has two pods, and no pod is over its limit."""
+    keys = [key for usage in usages for key in usage.limits]
+    return len(keys) == len(set(keys)) and all((each.memory_bytes or 0) <= sum(each.limits.values()) for each in usages)
 
 
 def _overuse(usages: Sequence[PodUsage]) -> Overuse | None:

@@ -1,12 +1,14 @@
 """A process on a GPU, as NVML lists it. `None` means that NVML does not say."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 MPS_SERVER = "nvidia-cuda-mps-server"
 
 
-@dataclass(frozen=True)
-class GpuProcess:
+class GpuProcess(NamedTuple):
+    """A tuple, because it passes from the NVML child for each process of each sample (`benchmarks.watchdog`)."""
+
     pid: int
     gpu_instance: int | None = None
     memory_bytes: int | None = None

@@ -220,7 +220,7 @@ class Hardware:
         answers = self._supervisor.ask_processes()
         futures.wait(answers.values(), SCRAPE_SHARE * self._limits.query)
         done = {uuid: answer for uuid, answer in answers.items() if answer.done() and not answer.exception()}
-        return {uuid: decode(tuple[GpuProcess, ...], answer.result()) for uuid, answer in done.items()}
+        return {uuid: tuple(map(GpuProcess._make, answer.result())) for uuid, answer in done.items()}
 
     def xid_counts(self) -> Mapping[tuple[str, int], int]:
         """By GPU UUID and XID, since this process started."""

@@ -90,6 +90,7 @@ class ModelDaemon:
         preparer, self.configurator = built.preparer, built.allocator._configurator
         self.ledger, self.specs, self.broker = preparer._ledger, preparer._specs, preparer._broker
         self.state, self.pods, self.nominated = preparer._state, preparer._pods, preparer._queue._nominated
+        self.sampler = built.exporter._sampler
         self.steps = {step.name: step for reconciler in built.reconcilers for step in reconciler.steps}
 
     def skip_start_up(self):
