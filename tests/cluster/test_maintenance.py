@@ -47,7 +47,8 @@ def test_draining_one_gpu_of_eight_disturbs_no_other_container(driver, cluster, 
 
     # A bare pod and a disruption budget each stop a drain, and the cordon stays.
     assert "bare-0 has no controller" in gpu(cluster, "drain", node.name, first, second, status=1)
-    assert "disruption budget" in gpu(cluster, "drain", node.name, first, "--timeout", "3s", status=1)
+    briefly = ("drain", node.name, first, "--timeout", "2s")  # which a busy machine can spend on the cordon
+    wait_for(lambda: "disruption budget" in gpu(cluster, *briefly, status=1), "the budget's refusal")
     assert containers(namespace) == before
 
     namespace.api.delete("poddisruptionbudgets", "legacy", namespace.name)
