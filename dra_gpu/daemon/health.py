@@ -12,6 +12,7 @@ from dra_gpu.core.kinds import handler_for
 from dra_gpu.core.kube.labels import mixed_models
 from dra_gpu.core.kube.objects import Pod
 from dra_gpu.core.ledger.device_ref import DeviceRef
+from dra_gpu.core.withdrawal import GPU_CORDONED
 from dra_gpu.daemon.events import ProblemReporter
 from dra_gpu.daemon.state import NodeSnapshot, NodeState
 from dra_gpu.kube.client import ApiError
@@ -51,8 +52,10 @@ def close_unneeded_gpus(state: NodeState, node_informer: NodeInformer, hardware:
     cordoned = node is not None and node.cordoned  # as an administrator does before a reset or a reload
     withdrawn = view.closing
     unneeded = withdrawn | {uuid for uuid in idle if cordoned or view.policy(uuid).exclude}
+    # A GPU's cordon can last for days, which is too long to miss the XIDs of its neighbours for it.
+    at_work = any(each.closes and each.gpu in withdrawn and each.kind != GPU_CORDONED for each in view.withdrawals)
     hardware.set_holders(view.entries)
-    hardware.keep_closed(uuids if state.other_driver else unneeded, cordoned=cordoned or bool(withdrawn))
+    hardware.keep_closed(uuids if state.other_driver else unneeded, cordoned=cordoned or at_work)
 
 
 class HealthReporter:

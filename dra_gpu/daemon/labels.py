@@ -2,7 +2,7 @@
 
 from dra_gpu.core.kube.labels import PREFIX, is_ours, mixed_models, node_labels
 from dra_gpu.core.kube.node_status import ANNOTATION, status_annotation
-from dra_gpu.daemon.state import NodeSnapshot, NodeState
+from dra_gpu.daemon.state import NodeState
 from dra_gpu.kube.objects import NodeInformer
 from dra_gpu.node.files import HostError, read_text
 from dra_gpu.node.machine import Machine
@@ -27,7 +27,6 @@ def label_node(state: NodeState, node_informer: NodeInformer, machine: Machine, 
     status = None
     if nvidia_present:
         warnings = (*snapshot.hardware.warnings, *mixed_models(snapshot.view, config), *snapshot.warnings)
-        warnings = (*_unwatched(snapshot), *warnings)
         status = status_annotation(
             snapshot.claims_view,
             config,
@@ -41,14 +40,3 @@ def label_node(state: NodeState, node_informer: NodeInformer, machine: Machine, 
         )
     if labels or node.annotations.get(ANNOTATION) != status:
         node_informer.patch_metadata(labels, {ANNOTATION: status})
-
-
-def _unwatched(snapshot: NodeSnapshot) -> list[str]:
-    view = snapshot.view
-    if not (snapshot.hardware.opens_all and 0 < len(view.closing) < len(view.inventory.gpus)):
-        return []
-    names = ", ".join(f"gpu-{number}" for number in sorted(view.numbers[uuid] for uuid in view.closing))
-    return [
-        f"this NVIDIA driver opens all GPUs or none, so while dra-gpu keeps {names} closed it misses the XIDs and "
-        "readings of the others too. To keep a GPU out for long, exclude it with a `gpus:` rule instead."
-    ]

@@ -35,7 +35,6 @@ class HardwareState:
     nvidia_present: bool  # False on an ordinary node, where idling is right
     epoch: int  # grows when the NVIDIA driver, the boot or the device nodes may have changed
     warnings: tuple[str, ...] = ()  # worth an operator's attention, but no GPU's fault
-    opens_all: bool = False  # the NVIDIA driver opens all GPUs or none
 
 
 class GpuState:
@@ -190,8 +189,7 @@ class GpuState:
             faults += [Fault(gpu.uuid, "driver-unavailable", problem, failed=False) for gpu in gpus]
         problem = problem or self._no_answer_problem(self.discovery)
         warnings = self._warnings(self.discovery, gpus)
-        present, opens_all = self.discovery.nvidia_present, self.discovery.opens_all
-        return HardwareState(inventory, tuple(faults), problem, present, self._epoch, warnings, opens_all)
+        return HardwareState(inventory, tuple(faults), problem, self.discovery.nvidia_present, self._epoch, warnings)
 
     def _set_health(self, uuid: str, health: GpuHealth) -> None:
         if self.health(uuid).xids and not health.xids:

@@ -74,8 +74,8 @@ def test_pods_that_were_bound_just_before_a_cordon_still_start(node):
     until_listed(node, 1)
 
 
-@pytest.mark.parametrize(("version", "other_is_open"), [(OPENS_ALL, False), (OPENS_EACH, True)])
-def test_a_withdrawn_gpu_is_closed_once_it_is_idle(node, version, other_is_open):
+@pytest.mark.parametrize(("version", "stays_open"), [(OPENS_ALL, True), (OPENS_EACH, False)])
+def test_a_cordoned_gpu_is_closed_once_it_is_idle_unless_that_would_hide_the_xids_of_others(node, version, stays_open):
     control.upgrade_driver(node.rig.sim, version)
     node.rig.stop()
     node.rig.start()
@@ -85,10 +85,15 @@ def test_a_withdrawn_gpu_is_closed_once_it_is_idle(node, version, other_is_open)
     node.run("gpu handles")
     node.rig.until_watched(0)
     node.end(pod)
-    node.run("gpu handles")
-    wait_for(lambda: [control.attached(node.rig.sim, minor) for minor in (0, 1)] == [False, other_is_open])
-    node.run("labels")
-    assert ("misses the XIDs" in node.cluster.node["metadata"]["annotations"][ANNOTATION]) != other_is_open
+    for whole_node, expected in (
+        (False, [stays_open, True]),
+        (True, [False, not stays_open]),
+        (False, [stays_open, True]),
+    ):
+        node.cluster.node["spec"]["unschedulable"] = whole_node
+        node.run("gpu handles")
+        wait_for(lambda expected=expected: [control.attached(node.rig.sim, minor) for minor in (0, 1)] == expected)
+    node.rig.until_watched(1)
 
 
 def is_settled(node):
