@@ -7,11 +7,18 @@ import pytest
 
 from dra_gpu.sim import control
 from tests.cluster.manifests import SHARE, claim_pod, legacy_pod, request
-from tests.cluster.partitions import ATTRIBUTES, shown
+from tests.cluster.partitions import ATTRIBUTES, shown, time_slice
 from tests.operator_labels import COMPONENTS, PAUSED, STATE, deploy_labels
 from tests.waiting import wait_for
 
 NEW_VERSION = "590.44.01"
+# dra-gpu, with a line in its log for each program that it starts.
+TELLS_ITS_CHILDREN = """
+import os, sys
+from dra_gpu.cli import main
+sys.addaudithook(lambda event, _: event == "subprocess.Popen" and os.write(1, b"started a program\\n"))
+main()
+"""
 
 
 @pytest.fixture
@@ -38,14 +45,16 @@ def test_nothing_is_open_at_the_unload_and_new_pods_get_the_new_libraries(
 ):
     components = COMPONENTS["26.7 with ClusterPolicy"]
     label(node, deploy_labels(components, "true") | {STATE: "upgrade-done"})
-    rules = [{"select": f"{ATTRIBUTES}.minor == 0", "shares": 2, "enforce": "mps"}]
-    driver = start_driver("h100:3", {"gpus": rules}, wait=False)
+    rules = [{"select": f"{ATTRIBUTES}.minor == 0", "shares": 2, "enforce": "mps", "apis": ["dra"]}]
+    driver = start_driver("h100:3", {"gpus": rules}, wait=False, program=(sys.executable, "-c", TELLS_ITS_CHILDREN))
     gpus, shares = driver.gpus, ("share-a", "share-b")
     with driver.mps_pod():
         wait_for(lambda: sum("share" in name for name in node.offered()) == 2, "the shares", every=0.2)
-        for name in shares:
-            namespace.create(claim_pod(name, request(device_class=SHARE)))
-            wait_for(lambda name=name: namespace.allocated(name), "a share to be allocated", every=0.1)
+        # The time slice cannot be undone without NVML, which must not keep the other pod's MPS daemon running.
+        share, long = request(device_class=SHARE), time_slice("Long")[0] | {"requests": ["whole"]}
+        namespace.create(claim_pod("share-a", share, request("whole"), config=[long]))
+        wait_for(node.ledger_entries, "the first claim to be recorded")
+        namespace.create(claim_pod("share-b", share))
         namespace.create(legacy_pod("legacy"))
         for name in *shares, "legacy":
             namespace.wait_running(name)
@@ -61,9 +70,11 @@ def test_nothing_is_open_at_the_unload_and_new_pods_get_the_new_libraries(
             assert shown(gpus)[0]["mps"], "pods that run must keep their MPS daemon"
 
             # A new process must not open NVML even for a moment, and must serve unprepare without it.
-            discoveries = len(driver.log_lines(event="found GPUs"))
-            driver.restart(wait=False)
-            namespace.delete(*shares)
+            driver.kill()
+            started = driver.log().count("started a program")
+            driver.start(wait=False)
+            for name in shares:
+                namespace.delete(name)
             wait_for(lambda: not still_open(cluster, gpus), "everything to close", every=0.2)
             node.wait_allocatable(0)
             assert not node.offered() and not node.cdi_specs()
@@ -72,7 +83,7 @@ def test_nothing_is_open_at_the_unload_and_new_pods_get_the_new_libraries(
             label(node, deploy_labels(components, "true"))  # before the new driver pod has begun its work
             control.upgrade_driver(gpus, NEW_VERSION)
             assert "GPU Operator is replacing" in driver.http_get("/readyz")[1]
-            assert len(driver.log_lines(event="found GPUs")) == discoveries
+            assert driver.log().count("started a program") == started > 0
             label(node, {STATE: "validation-required"})
             wait_for(lambda: not node.ledger_entries(), "the holders that waited for NVML to be released")
             node.wait_allocatable(2)

@@ -464,6 +464,13 @@ def test_one_warning_about_the_node_hides_no_other():
     assert "deadlock" in repr(deadlock) and "cordoned" in repr(cordon)
 
 
+def test_a_paused_label_of_the_operator_is_named():
+    labels = {"nvidia.com/gpu.deploy.dcgm": "paused-for-driver-upgrade", "nvidia.com/gpu.deploy.driver": "true"}
+    found = node_from({"metadata": {"uid": "u", "labels": labels}})
+    (outcome,) = cluster_checks.node(SimpleNamespace(node=found, settings=SimpleNamespace(node_name="n")))
+    assert "warning" in repr(outcome) and "labels nvidia.com/gpu.deploy.dcgm say" in repr(outcome)
+
+
 def test_the_docs_list_exactly_the_checks():
     text = (Path(__file__).parents[2] / "docs/doctor.md").read_text()
     assert re.findall(r"^\| `([\w-]+)` \|", text.partition("## Checks")[2], re.M) == list(CHECKS)
