@@ -5,7 +5,7 @@ import sys
 import click
 from click.shell_completion import ShellComplete
 
-from dra_gpu.cli import convert, cordon, drain, explain, status, top, uncordon, usage
+from dra_gpu.cli import convert, cordon, drain, explain, reset, status, top, uncordon, usage
 from dra_gpu.core.errors import DraGpuError, InputError
 
 NAME = "kubectl gpu"
@@ -23,6 +23,7 @@ OFFER_FILES, NO_FILES = ":0", ":4"
         cordon.command,
         uncordon.command,
         drain.command,
+        reset.command,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -41,7 +41,10 @@ from dra_gpu.daemon.metrics.exporter import Exporter
 from dra_gpu.daemon.node_checks import NodeChecks
 from dra_gpu.daemon.obstacles import ObstacleChecks
 from dra_gpu.daemon.readiness import Readiness
+from dra_gpu.daemon.reset.conditions import NodeConditions
+from dra_gpu.daemon.reset.controller import ResetController
 from dra_gpu.daemon.reset.interrupted import finish_interrupted
+from dra_gpu.daemon.reset.needs import GpuNeeds
 from dra_gpu.daemon.settings import Settings
 from dra_gpu.daemon.state import NodeState
 from dra_gpu.daemon.usage import UsageMeter
@@ -65,6 +68,7 @@ from dra_gpu.node.gpu.configurator import DeviceConfigurator
 from dra_gpu.node.gpu.hardware import Hardware
 from dra_gpu.node.gpu.names import Names
 from dra_gpu.node.gpu.reset import GpuResetter
+from dra_gpu.node.gpu.reset_history import ResetHistory
 from dra_gpu.node.layout_source import LayoutSource
 from dra_gpu.node.ledger.broker import Broker
 from dra_gpu.node.ledger.locks import Locks
@@ -262,8 +266,19 @@ def build(
         as_leader("upgrade events", blockers.record_events),
         as_leader("refusals", legacy_pods.report_refusals),
     ]
-    repairs = [as_leader("maintenance", partial(finish_interrupted, state, maintenance, resetter, events, jobs))]
-    repairs.append(as_leader("layouts", layouts.reconcile))
+    history = ResetHistory(folder, notifier.notify)
+    needs = GpuNeeds(machine, history, resetter, clock)
+    state.withdrawal_sources.append(needs.withdrawals)
+    conditions = NodeConditions(state, node, needs, history, clock)
+    resets = ResetController(
+        state, node, pods, liveness, machine, hardware, maintenance, resetter, needs, history, events, jobs, clock
+    )
+    repairs = [
+        as_leader("maintenance", partial(finish_interrupted, state, maintenance, resetter, events, jobs)),
+        as_leader("resets", resets.reconcile),
+        as_leader("layouts", layouts.reconcile),
+        as_leader("conditions", conditions.reconcile),
+    ]
     leftovers = LeftoverReporter(state, node, pods, machine, hardware, folder / "mps", events, clock)
     sampler = PodSampler(state, hardware, pods, machine.host_root / "proc", clock)
     overuse, strays = OveruseHandler(pods, events, metrics), StrayReporter(pods, events)

@@ -20,6 +20,7 @@ from dra_gpu.node.deadline import within_deadline
 Json = dict[str, Any]
 
 MERGE_PATCH = "application/merge-patch+json"
+STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 CONNECT_SECONDS = 5
 # Short enough that a prepare can ask twice within kubelet's 45 s.
 READ_SECONDS = 15

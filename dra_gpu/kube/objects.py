@@ -1,13 +1,13 @@
 """This node's own objects in the API server: its Node, the pods bound to it, and their claims."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from urllib.parse import quote
 
 import structlog
 
 from dra_gpu.core.kube.objects import Node, Pod, node_from, pod_from
-from dra_gpu.kube.client import MERGE_PATCH, ApiError, Client, Json
+from dra_gpu.kube.client import MERGE_PATCH, STRATEGIC_PATCH, ApiError, Client, Json
 from dra_gpu.kube.features import GROUP
 from dra_gpu.kube.informer import Informer
 
@@ -52,6 +52,11 @@ class NodeInformer:
     def patch_resources(self, capacity: Edits, allocatable: Edits) -> None:
         body = {"status": {"capacity": capacity, "allocatable": allocatable}}
         self._client.request("PATCH", f"/api/v1/nodes/{self.name}/status", body, content_type=MERGE_PATCH)
+
+    def patch_conditions(self, conditions: Sequence[Mapping[str, str]]) -> None:
+        """A strategic merge goes by their types, and so leaves kubelet's conditions alone."""
+        body = {"status": {"conditions": list(conditions)}}
+        self._client.request("PATCH", f"/api/v1/nodes/{self.name}/status", body, content_type=STRATEGIC_PATCH)
 
 
 class PodInformer:

@@ -4,7 +4,9 @@ import contextlib
 import shutil
 
 from dra_gpu import DRIVER_NAME
+from dra_gpu.core.kube.conditions import REASONS
 from dra_gpu.core.kube.quantity import parse_count
+from dra_gpu.kube.client import STRATEGIC_PATCH
 from tests.cluster.namespace import POLL_SECONDS
 from tests.waiting import wait_for
 
@@ -102,3 +104,14 @@ class Node:
         # Kubelet would take up to 10 s to say so, and the next test would see the last one's count.
         none_left = {key: "0" for key in node["status"]["allocatable"] if key.startswith("nvidia.com/")}
         self.api.patch("nodes/status", self.name, {"status": {"allocatable": none_left}})
+        if self.conditions():
+            self.patch_conditions(self.api, [{"type": kind, "$patch": "delete"} for kind in REASONS])
+
+    def conditions(self):
+        """dra-gpu's own, by type."""
+        return {each["type"]: each for each in self.get()["status"]["conditions"] if each["type"] in REASONS}
+
+    def patch_conditions(self, api, conditions):
+        api.request(
+            "PATCH", f"/api/v1/nodes/{self.name}/status", {"status": {"conditions": conditions}}, STRATEGIC_PATCH
+        )

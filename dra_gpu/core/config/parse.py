@@ -108,6 +108,7 @@ def _health(settings: Settings) -> HealthRules:
         all_xids_fatal=all_fatal,
         ignored_faults=frozenset(filter(None, kinds)),
         recovery_seconds=default.recovery_seconds if recovery is None else recovery,
+        auto_reset=settings.read("health.autoReset", Value.boolean, False),
     )
 
 

@@ -23,6 +23,7 @@ SETTINGS: Mapping[str, tuple[str, ...]] = {
     "health.fatalXids": (),
     "health.ignoredFaults": (),
     "health.recoverySeconds": (),
+    "health.autoReset": (),
     "flags.migStrategy": ("MIG_STRATEGY", "GFD_MIG_STRATEGY"),
     "flags.nvidiaDevRoot": ("NVIDIA_DEV_ROOT",),
     "flags.gdrcopyEnabled": ("GDRCOPY_ENABLED",),

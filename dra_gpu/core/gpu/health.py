@@ -69,6 +69,7 @@ class HealthRules:
     all_xids_fatal: bool = False
     ignored_faults: frozenset[str] = frozenset()  # by kind
     recovery_seconds: float = 3.0  # how long a GPU must be healthy before it returns from its first fault
+    auto_reset: bool = False
 
     def is_fatal(self, xid: int) -> bool:
         """The order is that of NVIDIA's DP_ENABLE_HEALTHCHECKS and DP_DISABLE_HEALTHCHECKS."""
@@ -271,7 +272,8 @@ def _with_change_time(old: GpuHealth, new: GpuHealth, now: float) -> GpuHealth:
 def _faults_of(uuid: str, health: GpuHealth) -> Iterator[Fault]:
     sample = health.sample
     reset = (
-        f"Cordon the node, stop what runs on the GPU and run `nvidia-smi --gpu-reset -i {uuid}`, or reboot the node."
+        "Free the GPU with `kubectl gpu drain`, and reset it with `kubectl gpu reset` or "
+        f"`nvidia-smi --gpu-reset -i {uuid}`. Or reboot the node."
     )
     unseen = f"If it stays out of service after a reset, run `dra-gpu confirm-reset {uuid}` in dra-gpu's pod."
     reboot = "Drain and reboot the node."

@@ -4,11 +4,12 @@ import math
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from dra_gpu.core.errors import InputError
+from dra_gpu.core.kube.conditions import Condition, own_conditions
 from dra_gpu.core.kube.quantity import parse_count
 
 Json = dict[str, Any]  # a Kubernetes object, or a part of one
@@ -192,6 +193,7 @@ class Node:
     cordoned: bool
     kubelet_version: str
     ready: bool = True
+    conditions: Mapping[str, Condition] = field(default_factory=dict)  # only dra-gpu's own
 
 
 def node_from(node: Mapping[str, Any]) -> Node:
@@ -205,4 +207,5 @@ def node_from(node: Mapping[str, Any]) -> Node:
         cordoned=node.get("spec", {}).get("unschedulable", False),
         kubelet_version=status.get("nodeInfo", {}).get("kubeletVersion", ""),
         ready=all(each["status"] == "True" for each in status.get("conditions", ()) if each["type"] == "Ready"),
+        conditions=own_conditions(status),
     )

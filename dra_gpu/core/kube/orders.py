@@ -20,6 +20,7 @@ class Order:
     gpu: str  # a UUID, or a name such as gpu-3 if a person wrote that
     reason: str = ""  # printable
     id: str = ""  # new with each command, so that an answer to an earlier order is not taken for this one's
+    expires: int | None = None  # Unix time. Only a reset has one
 
     @property
     def key(self) -> str:
@@ -27,7 +28,8 @@ class Order:
 
     @property
     def value(self) -> str:
-        return json.dumps({"reason": self.reason, "id": self.id}, ensure_ascii=False, separators=(",", ":"))
+        expiry = {} if self.expires is None else {"expires": self.expires}
+        return json.dumps({"reason": self.reason, "id": self.id, **expiry}, ensure_ascii=False, separators=(",", ":"))
 
 
 def orders(annotations: Mapping[str, str], verb: str) -> tuple[Order, ...]:
@@ -36,7 +38,8 @@ def orders(annotations: Mapping[str, str], verb: str) -> tuple[Order, ...]:
     for key in sorted(key for key in annotations if key.startswith(prefix)):
         fields = _fields(annotations[key])
         reason, order_id = _text(fields.get("reason"), MAX_REASON_LENGTH), _text(fields.get("id"), MAX_ID_LENGTH)
-        found.append(Order(verb, key.removeprefix(prefix), reason, order_id))
+        expires = expiry if isinstance(expiry := fields.get("expires"), int) else None
+        found.append(Order(verb, key.removeprefix(prefix), reason, order_id, expires))
     return tuple(found)
 
 

@@ -12,6 +12,7 @@ import structlog
 
 from dra_gpu.core.errors import DraGpuError, TemporaryError
 from dra_gpu.core.gpu.inventory import Gpu
+from dra_gpu.core.gpu.repair import cause_of
 from dra_gpu.core.gpu.reset import ResetError, SavedSettings, saved_layout, setback_of, why_not_alone
 from dra_gpu.core.ledger.changes import without_our_changes
 from dra_gpu.node.cdi.programs import missing_program, run_nvidia_smi
@@ -31,7 +32,7 @@ RESET_SECONDS = 120.0
 # Another instance of dra-gpu, or a monitoring agent that polls, lets go of the GPU within this time.
 IN_USE_SECONDS = 15.0
 # A GPU may refuse changes while it starts, or while its fabric registers it.
-RESTORE_TRIES, PAUSE_SECONDS = 3, 2.0
+RESTORE_TRIES, PAUSE_SECONDS = 5, 2.0
 # nvidia-smi inherits this lock, so that one which outlives us, or is stuck in the kernel, still counts as a reset.
 LOCK = "reset"
 REMEDIES = {
@@ -56,7 +57,7 @@ class GpuResetter:
         return why_not_alone(gpu)
 
     def reset(self, uuid: str, *, keep_layout: bool = True) -> None:
-        """Call this inside `Maintenance.take`. Raises ResetError, or another TemporaryError if nothing was tried."""
+        """Call this inside `Maintenance.take`. Raises ResetError, or another TemporaryError if it is cut short."""
         gpu = self._gpu(uuid)
         if cause := self.why_not(gpu) or missing_program(self._machine.driver_root, "nvidia-smi", "A reset"):
             raise ResetError("refused", cause)
@@ -72,12 +73,17 @@ class GpuResetter:
             with self._only_reset(0) if setback and setback.outcome == "failed" else contextlib.nullcontext():
                 self._restore(uuid, saved, check=setback is None)
         except DraGpuError as error:
+            if setback is None:
+                self._hardware.require_usable()  # then it is not the GPU's fault, and `finish` goes on later
             raise setback or ResetError("failed", f"It was reset, but {error}") from error
         self._maintenance.owe(uuid, None)
         if setback:
             raise setback
         if fault := self._hardware.lasting_fault(uuid):
-            raise ResetError("failed", f"It was reset, but still has a fault. {fault.message}")
+            raise ResetError("failed", f"It was reset, but still has a fault. {cause_of(fault)}")
+
+    def is_under_way(self) -> bool:
+        return self._locks.is_taken(LOCK)
 
     def finish(self, uuid: str) -> str | None:
         """Ends work on a GPU that was cut short. Returns why its settings are lost, if they are."""

@@ -26,7 +26,8 @@ class StoredHealth:
 
 
 class StoredValue(Generic[T]):
-    def __init__(self, path: Path, kind: type[T]) -> None:
+    def __init__(self, path: Path, kind: type[T], *, durable: bool = False) -> None:
+        self._durable = durable
         self._path = path
         self._kind = kind
         self._seen: Signature | None = None
@@ -60,12 +61,13 @@ class StoredValue(Generic[T]):
             return None
 
     def save(self, value: T) -> bool:
-        """Not synced: only a crash of the machine could lose it, and a new boot discards the stored health anyway."""
+        """Unless `durable`, a crash of the machine can lose it. A new boot discards the stored health anyway."""
         if self._unread:
             return False  # the file may hold faults that only it knows of
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(self._path, json.dumps({"version": VERSION, "value": encode(value)}).encode(), durable=False)
+            content = json.dumps({"version": VERSION, "value": encode(value)}).encode()
+            replace_file(self._path, content, durable=self._durable)
         except OSError as error:
             if not self._failing:
                 log.warning("cannot write a state file; will keep trying", path=str(self._path), error=str(error))

@@ -35,6 +35,7 @@ class HardwareState:
     nvidia_present: bool  # False on an ordinary node, where idling is right
     epoch: int  # grows when the NVIDIA driver, the boot or the device nodes may have changed
     warnings: tuple[str, ...] = ()  # worth an operator's attention, but no GPU's fault
+    boot_id: str = ""  # of the boot that the faults belong to
 
 
 class GpuState:
@@ -189,7 +190,8 @@ class GpuState:
             faults += [Fault(gpu.uuid, "driver-unavailable", problem, failed=False) for gpu in gpus]
         problem = problem or self._no_answer_problem(self.discovery)
         warnings = self._warnings(self.discovery, gpus)
-        return HardwareState(inventory, tuple(faults), problem, self.discovery.nvidia_present, self._epoch, warnings)
+        present, boot_id = self.discovery.nvidia_present, self.discovery.boot_id
+        return HardwareState(inventory, tuple(faults), problem, present, self._epoch, warnings, boot_id)
 
     def _set_health(self, uuid: str, health: GpuHealth) -> None:
         if self.health(uuid).xids and not health.xids:
@@ -215,7 +217,7 @@ class GpuState:
                 mode = "on" if gpu.mig.pending else "off"
                 warnings.append(f"MIG mode on {gpu.uuid} will be {mode} after its next reset.")
             if self.health(gpu.uuid).remap_pending:
-                warnings.append(f"{gpu.uuid} has a memory repair pending. Reset it when it is idle, under a cordon.")
+                warnings.append(f"{gpu.uuid} has a memory repair pending. Reset it when it is idle.")
         return tuple(warnings)
 
     def _remove_stale_addresses(self, present: Gpu) -> None:

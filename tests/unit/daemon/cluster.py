@@ -77,6 +77,9 @@ def _merge(target, patch):
     for key, value in patch.items():
         if isinstance(value, dict):
             _merge(target[key], value)
+        elif key == "conditions":
+            by_type = {each["type"]: each for each in target.get(key, ())}
+            target[key] = list((by_type | {new["type"]: by_type.get(new["type"], {}) | new for new in value}).values())
         elif value is None:
             target.pop(key, None)
         else:

@@ -27,6 +27,10 @@
     {{- range $name, $path := dict "fields" ".?metadata" "labels" ".metadata.?labels" "annotations" ".metadata.?annotations" "status" ".?status" "capacity" ".?status.?capacity" "allocatable" ".?status.?allocatable" }}
     {{- include "dra-gpu.changedKeys" (list $name $path) | nindent 4 }}
     {{- end }}
+    - name: otherConditions
+      expression: >-
+        [dyn(object), dyn(oldObject)].map(node, node.?status.?conditions.orValue([]).filter(condition,
+          !(condition.type in ['GPURebootRequired', 'GPUReplacementRequired'])))
   validations:
     - expression: request.name == variables.node
       messageExpression: "'this token may change only node ' + variables.node"
@@ -45,9 +49,10 @@
       message: this token may change only annotations under gpu.nvidia.com/
       reason: Forbidden
     - expression: >-
-        variables.status.all(key, key in ['capacity', 'allocatable']) &&
+        variables.status.all(key, key in ['capacity', 'allocatable', 'conditions']) &&
+        variables.otherConditions[0] == variables.otherConditions[1] &&
         (variables.capacity + variables.allocatable).all(key, key.startsWith('nvidia.com/'))
-      message: in a node's status, this token may change only capacity and allocatable under nvidia.com/
+      message: in a node's status, this token may change only capacity and allocatable under nvidia.com/, and dra-gpu's own conditions
       reason: Forbidden
 ---
 {{ include "dra-gpu.driverPolicy" (dict "root" . "name" "events" "group" "" "resources" (list "events")) }}
