@@ -420,6 +420,10 @@ spec:
         [[dyn(object).?status.orValue({}), dyn(oldObject).?status.orValue({})]].map(pair,
           pair[0].filter(key, !(key in pair[1]) || pair[0][key] != pair[1][key]) +
           pair[1].filter(key, !(key in pair[0])))[0]
+    - name: otherConditions
+      expression: >-
+        [dyn(object), dyn(oldObject)].map(node, node.?status.?conditions.orValue([]).filter(condition,
+          !(condition.type in ['GPURebootRequired', 'GPUReplacementRequired'])))
   validations:
     - expression: request.name == variables.node
       messageExpression: "'this token may change only node ' + variables.node"
@@ -438,9 +442,10 @@ spec:
       message: this token may change only annotations under gpu.nvidia.com/
       reason: Forbidden
     - expression: >-
-        variables.status.all(key, key in ['capacity', 'allocatable']) &&
+        variables.status.all(key, key in ['capacity', 'allocatable', 'conditions']) &&
+        variables.otherConditions[0] == variables.otherConditions[1] &&
         (variables.capacity + variables.allocatable).all(key, key.startsWith('nvidia.com/'))
-      message: in a node's status, this token may change only capacity and allocatable under nvidia.com/
+      message: in a node's status, this token may change only capacity and allocatable under nvidia.com/, and dra-gpu's own conditions
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

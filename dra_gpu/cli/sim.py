@@ -15,7 +15,7 @@ from dra_gpu.sim.create import DRIVER_VERSION, NVLINK_CHOICES
 from dra_gpu.sim.create import create as create_machine
 from dra_gpu.sim.models import MODELS
 from dra_gpu.sim.replay import replay
-from dra_gpu.sim.state import Confidential, FabricState
+from dra_gpu.sim.state import Confidential, FabricState, ResetOutcome
 
 FOLDER = click.Argument(["folder"], metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 GPU = click.Argument(["gpu"])
@@ -27,6 +27,7 @@ SECONDS = click.Argument(["seconds"], type=float)
 ERROR = click.Argument(["code"], metavar="ERROR")
 ENABLED = click.Argument(["enabled"], metavar="on|off", type=bool)
 REGISTRATION = click.Argument(["state"], type=click.Choice(get_args(FabricState)))
+OUTCOME = click.Argument(["outcome"], type=click.Choice(get_args(ResetOutcome)))
 CONFIDENTIAL = click.Argument(["state"], type=click.Choice(get_args(Confidential)))
 ONE_GPU = click.Option(["--gpu"], help="Only this GPU.")
 LOST_ERROR = click.Option(["--error", "code"], default="GPU_IS_LOST", show_default=True, help="What NVML then answers.")
@@ -90,6 +91,7 @@ expose("fabric", control.set_fabric, "Set how far Fabric Manager has registered 
 expose("persistence", control.set_persistence, "Turn persistence mode on or off.", ENABLED, ONE_GPU)
 expose("confidential", control.set_confidential, "Set the state of confidential computing.", CONFIDENTIAL)
 expose("reset", control.reset, "Reset a GPU, which cures its faults.", GPU, WAIT)
+expose("reset-outcome", control.set_reset, "Set what `nvidia-smi --gpu-reset` does.", OUTCOME, ONE_GPU)
 expose("reboot", control.reboot, "Lose what a machine loses when it reboots.")
 expose("remove", control.remove, "Take a GPU out of the machine.", GPU)
 expose("restore", control.restore, "Put a removed GPU back.", GPU)

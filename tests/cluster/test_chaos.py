@@ -9,7 +9,9 @@ from random import Random
 
 import pytest
 
+from dra_gpu.node.gpu.reset_history import ResetHistory
 from dra_gpu.sim import control
+from dra_gpu.sim.store import Store
 from tests.cluster.chaos.churn import Churn
 from tests.cluster.chaos.faults import WEIGHTS, Faults, schedule
 from tests.cluster.chaos.verifier import Verifier
@@ -26,7 +28,7 @@ GPUS, WHOLE_GPUS = "h100:4,l40s:8,t4:2", 12
 T4 = "device.attributes['gpu.nvidia.com'].productName.contains('T4')"
 CONFIG, OTHER_CONFIG = (
     {
-        "health": {"recoverySeconds": 0},
+        "health": {"recoverySeconds": 0, "autoReset": True},
         "waitSeconds": seconds,
         "gpus": [{"select": T4, "shares": shares, "apis": ["dra"]}, {"mig": "dynamic"}],
     }
@@ -45,6 +47,7 @@ def disk(cluster):
 
 def test_no_gpu_is_given_out_twice_or_leaked_and_every_wait_ends(disk, start_driver, namespace, node, tmp_path):
     driver = start_driver(GPUS, CONFIG)
+    control.set_persistence(driver.gpus, True)
     node.wait_allocatable(WHOLE_GPUS)
     hardware_before, devices_before, began = control.show(driver.gpus), node.devices(), time.monotonic()
     verifier = Verifier(tmp_path / "verifier", driver.gpus)
@@ -63,6 +66,8 @@ def test_no_gpu_is_given_out_twice_or_leaked_and_every_wait_ends(disk, start_dri
     print(f"Pods: {dict(churn.ran)}\nFaults: {dict(faults.done)}\nCut short: {churn.disturbed()}")
     told = Counter(event.partition(":")[0] for event in namespace.events() if event.startswith(("GPU", "Preempted")))
     print(f"Events: {dict(told)}\nLongest wait: {churn.waits.longest:.0f} s. Nudges: {churn.waits.nudges}")
+    attempts = ResetHistory(disk.folder, lambda: None).get().attempts
+    print(f"Resets: {dict(Counter(('ordered ' if each.order else 'automatic ') + each.outcome for each in attempts))}")
     print(f"Never able to start: {sorted(churn.given_up)}")
     assert not verifier.findings
     assert not churn.wrongly_deleted(faults)
@@ -79,6 +84,8 @@ def test_no_gpu_is_given_out_twice_or_leaked_and_every_wait_ends(disk, start_dri
     wait_for(lambda: not list(disk.folder.glob("ledger/*.holder")), "every ledger entry to go")
     assert not node.cdi_specs() and not list(node.cdi_folder.glob(".dra-gpu/*.holder"))
     assert control.show(driver.gpus) == hardware_before
+    assert all(board.persistence for board in Store(driver.gpus).node().boards)
+    wait_for(lambda: all(each["status"] == "False" for each in node.conditions().values()), "the conditions to clear")
     wait_for(lambda: node.devices() == devices_before, "every device to be offered again")
     for manifest in (
         legacy_pod("all-legacy", WHOLE_GPUS),

@@ -2,13 +2,16 @@
 
 import copy
 import json
+from functools import partial
 
 import pytest
 
+from dra_gpu.core.kube.conditions import REASONS, REBOOT
 from dra_gpu.sim.cluster.api import ApiError
 from dra_gpu.sim.cluster.driver import in_served_version
 from tests.cluster import manifests
 from tests.cluster.chart import CHART, NAMESPACE, RELEASE, token_for
+from tests.cluster.node import Node
 from tests.waiting import wait_for
 
 OTHER = "other-node"
@@ -137,6 +140,16 @@ def check_node(cluster, driver):
         ("nodes/status", node, {"status": {"conditions": None}}, "only capacity and allocatable"),
     ]:
         assert why in refusal(driver.patch, resource, name, change), change
+    assert "only annotations" in refusal(
+        driver.patch, "nodes", node, {"metadata": {"annotations": {"reset.gpu.nvidia.com/gpu-0": "{}"}}}
+    )
+
+    patch = partial(Node(cluster).patch_conditions, driver)
+    for status in "True", "False":
+        patch([{"type": kind, "status": status} for kind in REASONS])
+    for other in {"type": "Ready", "status": "False"}, {"type": "GPUOther"}, {"type": "Ready", "$patch": "delete"}:
+        assert "own conditions" in refusal(patch, [{"type": REBOOT, "status": "True"}, other]), other
+    patch([{"type": kind, "$patch": "delete"} for kind in REASONS])
 
 
 def check_events(cluster, driver):

@@ -2,6 +2,8 @@
 
 import re
 
+from dra_gpu.sim import control
+from dra_gpu.sim.store import Store
 from tests.cluster.manifests import deployment, legacy_pod, pod, template
 from tests.waiting import wait_for
 
@@ -58,6 +60,16 @@ def test_draining_one_gpu_of_eight_disturbs_no_other_container(driver, cluster, 
     assert len(node.ledger_entries()) == 6
     others = {name: found for name, found in before.items() if name not in (legacy, "bare-0")}
     assert containers(namespace) == others
+
+    # A reset touches no other GPU, although this NVIDIA driver opens them all together and the others have processes.
+    for name in others:
+        control.add_process(driver.gpus, minors[name], 4242)
+    assert "A pod holds it" in gpu(cluster, "reset", node.name, f"gpu-{minors['bare-1']}", status=1)
+    assert "Its GPUs are gpu-0" in gpu(cluster, "reset", node.name, "gpu-8", status=2)
+    assert f"{node.name}/{first} reset\nIt stays cordoned" in gpu(cluster, "reset", node.name, first)
+    store = Store(driver.gpus)
+    assert [board.minor for board in store.node().boards if store.gpu(board.uuid).epoch] == [minors[legacy]]
+    assert containers(namespace) == others and not store.node().lists_unattached
 
     # The node stays schedulable, and neither API gives out a drained GPU.
     (replacement,) = {each["metadata"]["name"] for each in namespace.items("pods")} - before.keys()

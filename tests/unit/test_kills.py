@@ -15,8 +15,11 @@ import pytest
 
 from dra_gpu.core.config.model import Config
 from dra_gpu.core.errors import DraGpuError
+from dra_gpu.core.kube.orders import Order
+from dra_gpu.core.kube.reset_orders import RESET
 from dra_gpu.core.layouts.plan import LayoutOrder
 from dra_gpu.sim import control
+from dra_gpu.sim.store import Store
 from tests.cluster.manifests import opaque
 from tests.cluster.partitions import layout
 from tests.mps_node import MpsNode
@@ -225,6 +228,44 @@ def test_releasing_a_legacy_pod(stage):
         return []
 
     assert "unlink" in stage.at_every_step(set_up, "run", sweep)
+
+
+@pytest.mark.parametrize("skipped", ["fsync", pytest.param(None, marks=pytest.mark.long)])
+def test_reset(stage, skipped):
+    """A kill before an fsync leaves what one before the next step does, so the short run passes over those."""
+    rig, store = stage.rig, Store(stage.rig.sim)
+    control.mig(rig.sim, 0, ["3g.40gb@4"])
+    control.set_persistence(rig.sim, True, gpu=0)
+
+    def new_order():
+        return Order(RESET, "gpu-0", id=str(time.time_ns()), expires=int(time.time()) + 600)
+
+    def hardware():
+        devices = [(device["profile"], device["start"]) for device in rig.shown(0)["migDevices"]]
+        return devices, store.node().boards[0].persistence
+
+    def recover(order):
+        rig.stop()
+        rig.start(IMPATIENT)
+        daemon = stage.restart()
+        assert hardware() == before or daemon.state.require().view.withdrawals_of(rig.uuids[0])
+        daemon.obey(order)
+        assert hardware() == before and not daemon.state.require().view.withdrawals
+        return daemon.events
+
+    before = hardware()
+    steps = stage.kill(None, "obey", order := new_order())
+    assert recover(order) == [] and steps.count("nvidia-smi") == 3 and "nvmlGpuInstanceCreateComputeInstance" in steps
+    for number in (number for number, step in enumerate(steps) if step != skipped):
+        order = new_order()
+        assert stage.kill(number, "obey", order) == steps[: number + 1]
+        if "nvidia-smi" in steps[: number + 1]:
+            assert "GPUResetStarted" not in recover(order), "an order is carried out once"
+        else:
+            recover(order)
+    control.set_persistence(rig.sim, False)
+    control.mig_off(rig.sim, 0)
+    stage.release_everything()
 
 
 def test_rebuild(stage):

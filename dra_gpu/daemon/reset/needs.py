@@ -19,8 +19,9 @@ class GpuNeeds:
     _clock: Clock
 
     def withdrawals(self) -> list[Withdrawal]:
-        remedy = "It stays out of service until the node reboots, or `kubectl gpu reset` succeeds."
-        return [Withdrawal(uuid, "reset-failed", f"Its reset failed. {remedy}") for uuid in sorted(self._failed())]
+        """They close nothing: with some NVIDIA drivers that would hide the other GPUs' faults until the reboot."""
+        message = "Its reset failed. It stays out of service until the node reboots, or `kubectl gpu reset` succeeds."
+        return [Withdrawal(uuid, "reset-failed", message, closes=False) for uuid in sorted(self._failed())]
 
     def by_uuid(self, snapshot: NodeSnapshot) -> dict[str, Need]:
         """Excluded GPUs are somebody else's."""

@@ -6,9 +6,14 @@ import time
 from collections import Counter
 
 from dra_gpu.core.errors import TemporaryError
+from dra_gpu.core.kube.orders import Order
+from dra_gpu.core.kube.reset_orders import RESET
 from dra_gpu.kubelet.api import cri_pb2 as cri
 from dra_gpu.kubelet.rpc import call
+from dra_gpu.node.gpu.reset_history import ResetHistory
 from dra_gpu.sim import control
+from dra_gpu.sim.cluster.api import UNREACHABLE
+from dra_gpu.sim.machine import simulated_machine
 from tests import damage
 from tests.cluster.races import kubelet_frozen
 
@@ -23,6 +28,8 @@ WEIGHTS = {
     "damage_names": 4,
     "fill_disk": 7,
     "fault_gpu": 10,
+    "fault_gpu_for_auto_reset": 4,
+    "kill_driver_in_a_reset": 6,
     "change_config": 5,
     "stall_kubelet": 8,
 }
@@ -32,6 +39,8 @@ FATAL_TO_A_START = ("kill_kubelet", "kill_containerd")
 HIDDEN_FROM_THE_DRIVER = (*FATAL_TO_A_START, "kill_api_server")
 NUDGES_AFTER_SECONDS = (3, 10)
 RESET_SECONDS = 5  # for dra-gpu to see the cordon and close the GPUs
+# After this long, a GPU that was left to autoReset has probably met the day's limit, and gets an order too.
+AUTO_RESET_SECONDS, ORDER_SECONDS = 30, 5
 
 
 def schedule(random, count):
@@ -46,6 +55,7 @@ class Faults:
         self._disk, self._verifier, self._random = disk, verifier, random
         self._targets = [gpu["minor"] for gpu in control.show(driver.gpus)["gpus"] if gpu["minor"] not in spared_gpus]
         self.broken_gpus, self.done = set(), Counter()
+        self._ordered_at = {}  # for the broken GPUs that are left to dra-gpu: when each gets its next order
         self._configs, self._fatal_at, self._nudges = configs, [], []
 
     def inject(self, kind):
@@ -71,12 +81,19 @@ class Faults:
         return bool(due)
 
     def reset_idle_gpus(self):
-        for minor in sorted(self.broken_gpus):
+        for minor, due in list(self._ordered_at.items()):
+            if self._is_repaired(minor):
+                del self._ordered_at[minor]
+                self.broken_gpus.remove(minor)
+            elif time.monotonic() > due:
+                self._order_reset(minor)
+                self._ordered_at[minor] = time.monotonic() + ORDER_SECONDS
+        for minor in sorted(self.broken_gpus - self._ordered_at.keys()):
             with contextlib.suppress(TemporaryError), self._verifier.keeping_pods_off(minor) as is_idle:
                 if is_idle:
                     with self._node.cordoned():
                         control.reset(self._driver.gpus, minor, patience=RESET_SECONDS)
-                    self.broken_gpus.remove(minor)
+                    self._ordered_at[minor] = time.monotonic() + ORDER_SECONDS  # autoReset may have been at it too
 
     def kill_driver(self):
         self._driver.restart(wait=False)
@@ -120,11 +137,29 @@ class Faults:
         """It stays broken until its pods have ended and it can be reset."""
         if len(self.broken_gpus) > 1:
             return False
-        minor = self._random.choice([minor for minor in self._targets if minor not in self.broken_gpus])
-        number = self._random.choice([48, 79, None])
+        minor, number = self._sound_gpu(), self._random.choice([48, 79, None])
         control.xid(self._driver.gpus, minor, number) if number else control.lose(self._driver.gpus, minor)
         self.broken_gpus.add(minor)
         return True
+
+    def fault_gpu_for_auto_reset(self):
+        if len(self.broken_gpus) > 2:
+            return False
+        control.xid(self._driver.gpus, minor := self._sound_gpu(), 119)
+        self._leave_to_dra_gpu(minor)
+        return True
+
+    def kill_driver_in_a_reset(self):
+        """The order is for any GPU, so most find a holder or race with a pod that is just being bound."""
+        self._order_reset(minor := self._sound_gpu())
+        deadline = time.monotonic() + 1
+        while not self._is_in_maintenance(minor) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if has_begun := self._is_in_maintenance(minor):
+            time.sleep(self._random.uniform(0, 2))
+            self.kill_driver()
+            self._leave_to_dra_gpu(minor)
+        return has_begun
 
     def change_config(self):
         usual, other = self._configs
@@ -136,6 +171,30 @@ class Faults:
         """Legacy pods that are bound meanwhile lose their GPUs to claims, and so join the queue."""
         with kubelet_frozen(self._cluster):
             time.sleep(2)
+
+    def _sound_gpu(self):
+        sound = (minor for minor in self._targets if minor not in self.broken_gpus)
+        return self._random.choice([minor for minor in sound if not self._is_in_maintenance(minor)])
+
+    def _leave_to_dra_gpu(self, minor):
+        self.broken_gpus.add(minor)
+        self._ordered_at[minor] = time.monotonic() + AUTO_RESET_SECONDS
+
+    def _order_reset(self, minor):
+        order = Order(RESET, f"gpu-{minor}", id=str(time.time_ns()), expires=int(time.time()) + 2)
+        with contextlib.suppress(*UNREACHABLE):
+            self._cluster.api.patch("nodes", self._node.name, {"metadata": {"annotations": {order.key: order.value}}})
+
+    def _is_in_maintenance(self, minor):
+        return (self._disk.folder / f"maintenance/{control.uuid_of(self._driver.gpus, minor)}.json").exists()
+
+    def _is_repaired(self, minor):
+        """A fault that hits a GPU during its reset makes that fail, and then it takes another."""
+        shown = control.show(self._driver.gpus)["gpus"][minor]
+        if shown["recoveryAction"] or self._is_in_maintenance(minor):
+            return False
+        history = ResetHistory(self._disk.folder, lambda: None).get()
+        return not history.failure(shown["uuid"], simulated_machine(self._driver.gpus).boot_id())
 
     def _restart(self, name, answers):
         self._cluster.components[name].restart()

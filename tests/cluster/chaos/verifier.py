@@ -10,7 +10,7 @@ from dra_gpu.sim import control
 from tests.cluster.manifests import with_host_folder
 
 SCRIPT = (Path(__file__).parent / "workload.sh").read_text()
-FINDINGS = ("held-twice", "wrong-count", "wrong-hardware")
+FINDINGS = ("held-twice", "wrong-count", "wrong-hardware", "reset-under-it")
 
 
 class Verifier:

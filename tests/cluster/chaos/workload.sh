@@ -12,7 +12,17 @@ take_a_slot() {
     return 1
 }
 
+# The simulator counts a GPU's resets and changes of MIG mode, in the first field of its state.
+epochs() {
+    for gpu in $gpus; do
+        read -r uuid <"/verifier/uuid-$gpu"
+        read -r _ epoch _ <"/hardware/$uuid/state.json"
+        echo "$epoch"
+    done
+}
+
 check_the_hardware() {
+    [ "$(epochs)" = "$epochs_at_start" ] || say reset-under-it
     for gpu in $gpus; do
         read -r mode live <"/hardware/$(cat "/verifier/uuid-$gpu")/status"
         case $KIND:$mode in
@@ -51,6 +61,7 @@ for cap in $caps; do
     descriptor=$((descriptor + 1))
 done
 
+epochs_at_start=$(epochs)
 [ -n "$STUBBORN" ] || trap 'check_the_hardware; say stopped; exit 0' TERM
 say started
 check_the_hardware

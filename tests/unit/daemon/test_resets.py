@@ -32,6 +32,13 @@ def restart(node, config=None):
     return node.start(config)
 
 
+def reboot(node):
+    node.rig.stop()
+    control.reboot(node.rig.sim)
+    node.rig.start()
+    restart(node, AUTO)
+
+
 def give(node, order_id, gpu="gpu-0", seconds=300):
     order = Order(RESET, gpu, id=order_id, expires=int(node.clock.time() + seconds))
     annotations(node)[order.key] = order.value
@@ -195,7 +202,7 @@ def test_a_failed_reset_keeps_a_gpu_out_and_asks_for_a_reboot_until_there_is_one
     assert list(node.cluster.devices()) == ["gpu-1"]
     assert conditions(node) == {REBOOT: "True"} and len(node.cluster.writes) == writes
 
-    control.reboot(node.rig.sim)
+    reboot(node)
     node.run("slices")
     assert conditions(node) == {REBOOT: "False"} and list(node.cluster.devices()) == ["gpu-0", "gpu-1"]
 
@@ -206,13 +213,7 @@ def test_a_gpu_that_a_reboot_does_not_bring_back_needs_replacing_and_stays_so_wh
     node.rig.until_faults({1: {"gpu-lost"}})
     assert conditions(node) == {REBOOT: "True"}
 
-    def reboot():
-        control.reboot(node.rig.sim)
-        node.rig.stop()
-        node.rig.start()
-        restart(node, AUTO)
-
-    reboot()
+    reboot(node)
     assert conditions(node) == {REBOOT: "False", REPLACEMENT: "True"}
     control.fail(node.rig.sim, "DRIVER_NOT_LOADED")
     (node.rig.state_dir / "health.json").unlink()
@@ -222,7 +223,7 @@ def test_a_gpu_that_a_reboot_does_not_bring_back_needs_replacing_and_stays_so_wh
     assert conditions(node) == {REBOOT: "False", REPLACEMENT: "True"}
 
     control.restore(node.rig.sim, 1)
-    reboot()
+    reboot(node)
     assert conditions(node) == {REBOOT: "False", REPLACEMENT: "False"}
     fail(node, 64)
     before = resets(node)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from dra_gpu.core.errors import DraGpuError
+from dra_gpu.core.kube.objects import node_from
 from dra_gpu.core.layouts.plan import LayoutOrder
 from dra_gpu.core.view import Features
 from dra_gpu.daemon.build import build
@@ -127,6 +128,12 @@ class ModelDaemon:
             lambda: LayoutOrder(name),
         )
         self.steps["layouts"].run.__self__._changer.change(uuid)
+
+    def obey(self, order):
+        """The steps that reset a GPU, on a Node that has this order and that keeps no answer."""
+        node = node_from({"metadata": {"uid": NODE, "annotations": {order.key: order.value}}})
+        self.built.node.get, self.built.node.patch_metadata = lambda: node, lambda *_: None
+        self.run("maintenance", "resets")
 
     def allocate(self, pod):
         pod.cdi_names = [self.built.allocator.allocate(RESOURCE, pod.ids)]
