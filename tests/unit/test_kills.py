@@ -230,9 +230,9 @@ def test_releasing_a_legacy_pod(stage):
     assert "unlink" in stage.at_every_step(set_up, "run", sweep)
 
 
-@pytest.mark.parametrize("skipped", ["fsync", pytest.param(None, marks=pytest.mark.long)])
+@pytest.mark.parametrize("skipped", [("fsync", "rename"), pytest.param((), marks=pytest.mark.long)])
 def test_reset(stage, skipped):
-    """A kill before an fsync leaves what one before the next step does, so the short run passes over those."""
+    """The short run kills before each change to the GPU, and before its record goes."""
     rig, store = stage.rig, Store(stage.rig.sim)
     control.mig(rig.sim, 0, ["3g.40gb@4"])
     control.set_persistence(rig.sim, True, gpu=0)
@@ -256,7 +256,7 @@ def test_reset(stage, skipped):
     before = hardware()
     steps = stage.kill(None, "obey", order := new_order())
     assert recover(order) == [] and steps.count("nvidia-smi") == 3 and "nvmlGpuInstanceCreateComputeInstance" in steps
-    for number in (number for number, step in enumerate(steps) if step != skipped):
+    for number in (number for number, step in enumerate(steps) if step not in skipped):
         order = new_order()
         assert stage.kill(number, "obey", order) == steps[: number + 1]
         if "nvidia-smi" in steps[: number + 1]:

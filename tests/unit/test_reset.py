@@ -1,6 +1,7 @@
 """A reset of one GPU by dra-gpu: who is kept off the GPU meanwhile, what is put back, and how it can go wrong."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -18,6 +19,7 @@ from tests.simulated_hardware import OPENS_ALL, OPENS_EACH, holder
 from tests.unit.gpus import gpu
 from tests.unit.model.daemon import FakeClock
 from tests.unit.rig import BrokerRig
+from tests.waiting import wait_for
 
 
 class ResetRig(BrokerRig):
@@ -69,7 +71,7 @@ def test_a_reset_cures_the_gpu_restores_its_settings_and_spares_its_neighbour(ri
     rig.until_watched(0, 1)
 
 
-@pytest.mark.parametrize("model", ["h100", "a100-80gb"])
+@pytest.mark.parametrize("model", ["h100", pytest.param("a100-80gb", marks=pytest.mark.long)])
 def test_the_administrators_instances_come_back_and_the_reset_itself_ends_the_fault(rig, model):
     """Nothing else shows this reset: XID 54 sets no recovery action, and there is no persistence mode."""
     control.mig(rig.create(f"{model}:1").sim, 0, ["1c.3g.40gb@4", "2g.20gb@2", "1g.10gb@1"])
@@ -101,19 +103,20 @@ def test_a_reset_that_goes_wrong_says_how_and_leaves_the_fault_and_persistence_m
     control.set_persistence(rig.create("l4:2").sim, True)
     rig.serve().fail(119)
 
-    def check(outcome, words):
+    def check(outcome, words, persistent=True):
         found, message = rig.setback()
         assert found == outcome and words in message, message
-        assert rig.is_persistent() and not rig.maintenance.records() and "xid" in rig.faults()[0]
+        assert rig.is_persistent() == persistent and not rig.maintenance.records() and "xid" in rig.faults()[0]
 
     control.add_process(rig.sim, 0, 4242)
     check("in-use", "In use by another client")
     control.remove_processes(rig.sim, 0)
     control.set_reset(rig.sim, "fails")
     check("failed", "did not complete reset")
+    control.set_persistence(rig.sim, False)  # which saves two runs of nvidia-smi each time
     control.set_reset(rig.sim, "hangs")
     rig.resetter.seconds = 0.5
-    check("failed", "did not answer in 0.5 s")
+    check("failed", "did not answer in 0.5 s", persistent=False)
     rig.resetter.seconds = reset.RESET_SECONDS
     control.set_reset(rig.sim, "cures-nothing")
     outcome, message = rig.setback()
@@ -141,6 +144,24 @@ def test_no_reset_begins_or_is_finished_while_an_earlier_nvidia_smi_lives(rig):
     assert rig.maintenance.records() and not rig.is_persistent()
     os.close(lock)
     assert rig.resetter.finish(uuid) is None and rig.is_persistent() and not rig.maintenance.records()
+
+
+def test_nvidia_smi_holds_the_lock_after_dra_gpu_has_let_go(rig):
+    rig.create("l4:1").serve()
+    control.set_reset(rig.sim, "hangs")
+    lock, store = rig.locks.try_take(reset.LOCK), Store(rig.sim)
+    rig.stop()
+    with ThreadPoolExecutor() as pool:
+        try:
+            listening = set(store.listeners.iterdir())
+            running = pool.submit(rig.resetter._run_nvidia_smi, rig.uuids[0], lock)
+            wait_for(lambda: set(store.listeners.iterdir()) - listening, "nvidia-smi to hang")
+            os.close(lock)
+            assert rig.resetter.is_under_way()
+        finally:
+            control.set_reset(rig.sim, "works")
+    running.result()
+    assert not rig.resetter.is_under_way()
 
 
 def test_maintenance_and_holders_exclude_each_other_also_across_a_crash(rig):

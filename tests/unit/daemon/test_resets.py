@@ -1,5 +1,6 @@
 """Resets on order and after faults, the command that waits for them, and the Node's conditions."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,10 +12,13 @@ from dra_gpu.core.gpu.repair import DAY, IN_USE_PAUSE_SECONDS, Attempt, History,
 from dra_gpu.core.kube.conditions import REBOOT, REPLACEMENT
 from dra_gpu.core.kube.orders import Order, orders
 from dra_gpu.core.kube.reset_orders import ANSWERS, RESET, read_answers
+from dra_gpu.core.ledger.device_ref import DeviceRef
 from dra_gpu.kube.orders import read_node
 from dra_gpu.kube.resets import reset
+from dra_gpu.node.gpu.reset_history import ResetHistory
 from dra_gpu.sim import control
 from dra_gpu.sim.store import Store
+from tests.simulated_hardware import holder
 
 AUTO = parse_config(b"health: {autoReset: true, recoverySeconds: 0}", "config", {})
 
@@ -50,11 +54,11 @@ def answer(node, gpu="gpu-0"):
     return found.state, found.message
 
 
-def fail(node, xid, minor=0):
+def fail(node, xid):
     node.rig.until_faults({})
-    node.rig.until_watched(minor)
-    control.xid(node.rig.sim, minor, xid)
-    node.rig.until_faults({minor: {54: {"xid"}, 64: {"xid", "reset-required", "row-remap-failed"}}[xid]})
+    node.rig.until_watched(0)
+    control.xid(node.rig.sim, 0, xid)
+    node.rig.until_faults({0: {54: {"xid"}, 64: {"xid", "reset-required", "row-remap-failed"}}[xid]})
 
 
 def conditions(node):
@@ -151,25 +155,22 @@ def test_nothing_is_reset_unless_it_can_be_recorded(node):
 
 
 def test_an_automatic_reset_is_off_by_default_waits_for_the_pod_and_has_a_limit_that_outlasts_restarts(node):
-    node.start()
-    pod = node.claim("gpu-0")
-    fail(node, 54, minor=1)
-    node.run("resets")
-    assert resets(node, 1) == 0
-    daemon = restart(node, AUTO)
-    node.run("resets", "resets")
-    assert resets(node, 1) == 1
-
+    folder = node.start().settings.state_folder
+    earlier = tuple(Attempt(node.rig.uuids[0], node.clock.time(), "an earlier boot", outcome="done") for _ in range(2))
+    ResetHistory(folder, lambda: None).change(lambda _: History(earlier))
     fail(node, 54)
+    node.run("resets")
+    assert resets(node) == 0
+    daemon = restart(node, AUTO)
+    daemon.ledger.put(replace(holder(DeviceRef(node.rig.uuids[0])), pods=("pod",)))
     node.run("resets", "resets")
     assert resets(node) == 0 and daemon.events.count("GPUResetWaiting") == 1
-    node.end(pod)
-    for _ in range(3):
-        node.run("resets")
-        fail(node, 54)
+    daemon.ledger.drop("holder")
+    node.run("resets")
+    fail(node, 54)
     daemon = restart(node, AUTO)
     node.run("resets")
-    assert resets(node) == 3 and "3 automatic resets within a day" in daemon.events.about[-1][2]
+    assert resets(node) == 1 and "3 automatic resets within a day" in daemon.events.about[-1][2]
     assert conditions(node) == {}, "a workload that keeps breaking its GPU must not reboot the node"
     node.clock.sleep(DAY)
     node.run("resets")
