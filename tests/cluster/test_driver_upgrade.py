@@ -46,15 +46,15 @@ def test_nothing_is_open_at_the_unload_and_new_pods_get_the_new_libraries(
     components = COMPONENTS["26.7 with ClusterPolicy"]
     label(node, deploy_labels(components, "true") | {STATE: "upgrade-done"})
     rules = [{"select": f"{ATTRIBUTES}.minor == 0", "shares": 2, "enforce": "mps", "apis": ["dra"]}]
-    driver = start_driver("h100:3", {"gpus": rules}, wait=False, program=(sys.executable, "-c", TELLS_ITS_CHILDREN))
+    driver = start_driver("h100:4", {"gpus": rules}, wait=False, program=(sys.executable, "-c", TELLS_ITS_CHILDREN))
     gpus, shares = driver.gpus, ("share-a", "share-b")
     with driver.mps_pod():
         wait_for(lambda: sum("share" in name for name in node.offered()) == 2, "the shares", every=0.2)
-        # The time slice cannot be undone without NVML, which must not keep the other pod's MPS daemon running.
+        # Their time slices cannot be undone without NVML, which must not keep their MPS daemon running.
         share, long = request(device_class=SHARE), time_slice("Long")[0] | {"requests": ["whole"]}
-        namespace.create(claim_pod("share-a", share, request("whole"), config=[long]))
-        wait_for(node.ledger_entries, "the first claim to be recorded")
-        namespace.create(claim_pod("share-b", share))
+        for count, name in enumerate(shares, 1):
+            namespace.create(claim_pod(name, share, request("whole"), config=[long]))
+            wait_for(lambda count=count: len(node.ledger_entries()) == count, "the claim to be recorded")
         namespace.create(legacy_pod("legacy"))
         for name in *shares, "legacy":
             namespace.wait_running(name)
@@ -73,8 +73,7 @@ def test_nothing_is_open_at_the_unload_and_new_pods_get_the_new_libraries(
             driver.kill()
             started = driver.log().count("started a program")
             driver.start(wait=False)
-            for name in shares:
-                namespace.delete(name)
+            namespace.delete(*shares)
             wait_for(lambda: not still_open(cluster, gpus), "everything to close", every=0.2)
             node.wait_allocatable(0)
             assert not node.offered() and not node.cdi_specs()
@@ -86,7 +85,7 @@ def test_nothing_is_open_at_the_unload_and_new_pods_get_the_new_libraries(
             assert driver.log().count("started a program") == started > 0
             label(node, {STATE: "validation-required"})
             wait_for(lambda: not node.ledger_entries(), "the holders that waited for NVML to be released")
-            node.wait_allocatable(2)
+            node.wait_allocatable(3)
         label(node, {STATE: "upgrade-done"})
 
         namespace.create(claim_pod("new-share", request(device_class=SHARE)), legacy_pod("new-legacy"))
