@@ -445,3 +445,9 @@ def test_values_as_windows_saves_them_get_the_mps_daemonset(tmp_path):
     text = "config:\n  map:\n    default: |\n      sharing: {mps: {resources: [{name: nvidia.com/gpu, replicas: 2}]}}\n"
     (tmp_path / "values.yaml").write_text(text, "utf-8-sig", newline="\r\n")
     assert ("DaemonSet", "dra-gpu-mps") in render("", "-f", tmp_path / "values.yaml")
+
+
+@pytest.mark.parametrize(("enforce", "runs_mps"), [("cgroup", False), ("[cgroup, MPS]", True)])
+def test_limits_on_memory_alone_need_no_mps_daemonset(enforce, runs_mps):
+    values = f"config: {{map: {{default: {{gpus: [{{shares: 4, enforce: {enforce}}}]}}}}}}"
+    assert (("DaemonSet", "dra-gpu-mps") in render(values)) is runs_mps
