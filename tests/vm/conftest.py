@@ -55,7 +55,8 @@ def chart(control_plane, guest):
     """The guest as a node, on which dra-gpu runs from its image and chart with two simulated GPUs."""
     image = driver_image()
     join(guest, control_plane, [image.archive])
-    values = {"nodeSelector": {"kubernetes.io/hostname": NODE.name}, "probes": {"readinessSeconds": 5}}
+    probes = {"readinessSeconds": 5, "livenessSeconds": 60}  # on a busy machine the guest misses many
+    values = {"nodeSelector": {"kubernetes.io/hostname": NODE.name}, "probes": probes}
     chart = Chart(control_plane, image, "h100:2", values=values).install(wait=False)
     guest.wait_for(lambda: any(map(is_ready, chart.pods())), "dra-gpu's pod to be ready")
     return chart
