@@ -6,6 +6,7 @@ import shutil
 from dra_gpu import DRIVER_NAME
 from dra_gpu.core.kube.conditions import REASONS
 from dra_gpu.core.kube.quantity import parse_count
+from dra_gpu.core.layouts.progress import ANSWERED_ANNOTATION, ORDER_LABEL, STATE_LABEL
 from dra_gpu.kube.client import STRATEGIC_PATCH
 from tests.cluster.namespace import POLL_SECONDS
 from tests.waiting import wait_for
@@ -37,6 +38,16 @@ class Node:
             yield
         finally:
             self.api.patch("nodes", self.name, {"spec": {"unschedulable": False}})
+
+    def ask_for_layout(self, name):
+        self.api.patch("nodes", self.name, {"metadata": {"labels": {ORDER_LABEL: name}}})
+
+    def wait_layout(self, name, state):
+        def answer():
+            metadata = self.get()["metadata"]
+            return metadata["annotations"].get(ANSWERED_ANNOTATION), metadata["labels"].get(STATE_LABEL)
+
+        wait_for(lambda: answer() == (name, state), f"{state} for the layout {name}", every=0.2)
 
     def allocatable(self, resource="nvidia.com/gpu"):
         return parse_count(self.get()["status"]["allocatable"].get(resource, "0"))

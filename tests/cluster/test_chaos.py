@@ -13,7 +13,7 @@ from dra_gpu.node.gpu.reset_history import ResetHistory
 from dra_gpu.sim import control
 from dra_gpu.sim.store import Store
 from tests.cluster.chaos.churn import Churn
-from tests.cluster.chaos.faults import WEIGHTS, Faults, schedule
+from tests.cluster.chaos.faults import LAID_OUT, WEIGHTS, Faults, schedule
 from tests.cluster.chaos.verifier import Verifier
 from tests.cluster.manifests import claim_pod, legacy_pod, request
 from tests.cluster.node import STATE_FOLDER
@@ -23,14 +23,19 @@ from tests.waiting import wait_for
 SEED = int(os.environ.get("CHAOS_SEED", 1))
 PODS = int(os.environ.get("CHAOS_PODS", 30))
 FAULTS = int(os.environ.get("CHAOS_FAULTS", len(WEIGHTS)))
-# Both APIs compete for the first twelve, of which claims also partition the H100s. A T4 has four shares.
-GPUS, WHOLE_GPUS = "h100:4,l40s:8,t4:2", 12
+# Both APIs compete for the first twelve, of which claims partition four H100s and the label two. A T4 has four shares.
+GPUS, WHOLE_GPUS = "h100:6,l40s:6,t4:2", 12
 T4 = "device.attributes['gpu.nvidia.com'].productName.contains('T4')"
+BY_LABEL = f"device.attributes['gpu.nvidia.com'].index in {list(LAID_OUT)}"
 CONFIG, OTHER_CONFIG = (
     {
         "health": {"recoverySeconds": 0, "autoReset": True},
         "waitSeconds": seconds,
-        "gpus": [{"select": T4, "shares": shares, "apis": ["dra"]}, {"mig": "dynamic"}],
+        "gpus": [
+            {"select": T4, "shares": shares, "apis": ["dra"]},
+            {"select": BY_LABEL, "mig": "label"},
+            {"mig": "dynamic"},
+        ],
     }
     for seconds, shares in ((4, 4), (2, 2))
 )
@@ -57,6 +62,7 @@ def test_no_gpu_is_given_out_twice_or_leaked_and_every_wait_ends(disk, start_dri
         for pod_type in RESIDENTS
     ]
     spared = {minor for resident in residents for minor in namespace.gpus_in(resident)}
+    assert not spared.issuperset(LAID_OUT)
     faults = Faults(driver, node, disk, verifier, Random(f"faults {SEED}"), spared, (CONFIG, OTHER_CONFIG))
 
     run(churn, faults, verifier)
@@ -68,6 +74,7 @@ def test_no_gpu_is_given_out_twice_or_leaked_and_every_wait_ends(disk, start_dri
     print(f"Events: {dict(told)}\nLongest wait: {churn.waits.longest:.0f} s. Nudges: {churn.waits.nudges}")
     attempts = ResetHistory(disk.folder, lambda: None).get().attempts
     print(f"Resets: {dict(Counter(('ordered ' if each.order else 'automatic ') + each.outcome for each in attempts))}")
+    print(f"Layouts: {Counter(each.partition(':')[0] for each in node.events() if each.startswith('MIGLayout'))}")
     print(f"Never able to start: {sorted(churn.given_up)}")
     assert not verifier.findings
     assert not churn.wrongly_deleted(faults)
@@ -80,7 +87,9 @@ def test_no_gpu_is_given_out_twice_or_leaked_and_every_wait_ends(disk, start_dri
         verifier.read()
         assert (verifier.reported[name, "started"], verifier.reported[name, "stopped"], verifier.findings) == (1, 1, [])
 
+    node.ask_for_layout("all-disabled")
     namespace.empty(seconds=180)
+    node.wait_layout("all-disabled", "success")
     wait_for(lambda: not list(disk.folder.glob("ledger/*.holder")), "every ledger entry to go")
     assert not node.cdi_specs() and not list(node.cdi_folder.glob(".dra-gpu/*.holder"))
     assert control.show(driver.gpus) == hardware_before

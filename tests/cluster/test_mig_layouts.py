@@ -2,7 +2,7 @@
 
 import pytest
 
-from dra_gpu.core.layouts.progress import ANSWERED_ANNOTATION, ORDER_LABEL, STATE_LABEL
+from dra_gpu.core.layouts.progress import STATE_LABEL
 from dra_gpu.sim import control
 from tests.cluster.manifests import claim_pod, legacy_pod, request
 from tests.cluster.partitions import available, layout, partition, partitions_in, shown, wait_available
@@ -16,16 +16,8 @@ FILE = "version: v1\nmig-configs:\n  too-big:\n    - {devices: all, mig-enabled:
 
 
 def ask(node, name, state):
-    node.api.patch("nodes", node.name, {"metadata": {"labels": {ORDER_LABEL: name}}})
-    wait_state(node, name, state)
-
-
-def wait_state(node, name, state):
-    def answer():
-        metadata = node.get()["metadata"]
-        return metadata["annotations"].get(ANSWERED_ANNOTATION), metadata["labels"].get(STATE_LABEL)
-
-    wait_for(lambda: answer() == (name, state), f"{state} for {name}", every=0.2)
+    node.ask_for_layout(name)
+    node.wait_layout(name, state)
 
 
 def test_a_label_gives_partitions_to_both_apis_and_takes_them_away(install_chart, namespace, node):
@@ -51,7 +43,7 @@ def test_a_label_gives_partitions_to_both_apis_and_takes_them_away(install_chart
     assert "MIG" not in namespace.sh(holder, "nvidia-smi -L") and not node.get()["spec"].get("unschedulable")
     assert namespace.pod(holder)["status"]["containerStatuses"] == holder["status"]["containerStatuses"]
     namespace.delete(holder)
-    wait_state(node, "all-1g.10gb", "success")
+    node.wait_layout("all-1g.10gb", "success")
     wait_for(lambda: len(available(node, "mig")) >= 14 and node.allocatable(SMALL) == 14, "the third GPU's partitions")
 
     ask(node, "too-big", "failed")
@@ -67,7 +59,7 @@ def test_a_label_gives_partitions_to_both_apis_and_takes_them_away(install_chart
     namespace.delete("claimed", "legacy")
     namespace.wait_running("whole")
     assert (namespace.gpus_in("whole"), partitions_in(namespace, "whole")) == ([0, 1, 2], [])
-    wait_state(node, "all-disabled", "success")
+    node.wait_layout("all-disabled", "success")
     node.wait_allocatable(0, SMALL)
 
 
@@ -90,7 +82,7 @@ def test_after_a_reboot_a_pod_gets_its_partition_back(start_driver, cluster, nam
 
     wait_for(has_restarted, "the pod to run again", 120, every=0.3)
     assert partitions_in(namespace, "stays") == before
-    wait_state(node, "all-1g.10gb", "success")
+    node.wait_layout("all-1g.10gb", "success")
     node.wait_allocatable(55)
 
 

@@ -31,6 +31,8 @@ WEIGHTS = {
     "fault_gpu_for_auto_reset": 4,
     "kill_driver_in_a_reset": 6,
     "change_config": 5,
+    "change_layout": 4,
+    "kill_driver_in_a_change_of_layout": 5,
     "stall_kubelet": 8,
 }
 # If one of these cuts a StartContainer call short, containerd kills the container, which may have begun to run.
@@ -41,6 +43,9 @@ NUDGES_AFTER_SECONDS = (3, 10)
 RESET_SECONDS = 5  # for dra-gpu to see the cordon and close the GPUs
 # After this long, a GPU that was left to autoReset has probably met the day's limit, and gets an order too.
 AUTO_RESET_SECONDS, ORDER_SECONDS = 30, 5
+# These GPUs follow the Node's label. Pods of both APIs get them whole, and claims get their partitions.
+LAID_OUT, LAYOUTS = (4, 5), ("all-disabled", "all-1g.10gb", "all-3g.40gb", "all-balanced")
+LAYOUT_SECONDS = 12  # for one of them to go off offer and lose its pods
 
 
 def schedule(random, count):
@@ -56,6 +61,7 @@ class Faults:
         self._targets = [gpu["minor"] for gpu in control.show(driver.gpus)["gpus"] if gpu["minor"] not in spared_gpus]
         self.broken_gpus, self.done = set(), Counter()
         self._ordered_at = {}  # for the broken GPUs that are left to dra-gpu: when each gets its next order
+        self._layout = LAYOUTS[0]
         self._configs, self._fatal_at, self._nudges = configs, [], []
 
     def inject(self, kind):
@@ -166,6 +172,22 @@ class Faults:
         self._driver.write_config(other)
         time.sleep(3)
         self._driver.write_config(usual)
+
+    def change_layout(self):
+        self._layout = self._random.choice([name for name in LAYOUTS if name != self._layout])
+        with contextlib.suppress(*UNREACHABLE):
+            self._node.ask_for_layout(self._layout)
+
+    def kill_driver_in_a_change_of_layout(self):
+        self.change_layout()
+        deadline = time.monotonic() + LAYOUT_SECONDS
+        while not any(map(self._is_in_maintenance, LAID_OUT)):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+        time.sleep(self._random.uniform(0, 0.2))
+        self.kill_driver()
+        return True
 
     def stall_kubelet(self):
         """Legacy pods that are bound meanwhile lose their GPUs to claims, and so join the queue."""

@@ -10,8 +10,10 @@ LONGEST_WAIT_SECONDS = 150
 # Kubelet tries a failed prepare again after 60 to 90 s, so a pod that starts this late was not woken.
 WAKE_SECONDS = 58
 EVENT_SECONDS = 10
-# A pod that dra-gpu may not delete waits for ever behind a resident, or for a share of the other configuration.
-HOPELESS = re.compile(r"resident-|no device '[^']*-of-2'")
+# A pod that dra-gpu may not delete waits for ever behind a resident, or for a device of another config or layout.
+HOPELESS = re.compile(
+    r"resident-|no device '[^']*-of-2'|gpu-[45](-mig-[-\w]+)?(': its GPUs| needs MIG| does not exist)"
+)
 
 
 class Waits:
