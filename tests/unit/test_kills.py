@@ -47,8 +47,8 @@ CLAIMS = {
 
 
 class Stage:
-    def __init__(self, folder):
-        self.folder, self.fuse, self.rig = folder, fuse.Fuse(folder / "fuse"), BrokerRig(folder).create("h100:2")
+    def __init__(self, folder, gpus="h100:2"):
+        self.folder, self.fuse, self.rig = folder, fuse.Fuse(folder / "fuse"), BrokerRig(folder).create(gpus)
         command = (sys.executable, "-P", fuse.__file__, str(self.rig.sim), str(folder / "fuse"))
         self.rig.machine = replace(self.rig.machine, nvml_command=command)
         self.rig.start(IMPATIENT)
@@ -321,3 +321,26 @@ def test_changing_a_layout(stage, before, after, expected, call):
         retry()
     stage.release_everything()
     assert {"rename", "unlink", call} <= set(steps)
+
+
+@pytest.mark.long
+def test_changing_a_layout_through_a_reset(tmp_path_factory, request):
+    stage = Stage(tmp_path_factory.mktemp("a30"), "a30:1")
+    request.addfinalizer(stage.mps.close)
+    request.addfinalizer(stage.rig.stop)
+    uuid = stage.rig.uuids[0]
+
+    def retry():
+        stage.rig.stop()
+        stage.rig.start(IMPATIENT)
+        stage.restart().run("maintenance")
+        for name, expected in ("all-4g.24gb", ["4g.24gb@0"]), ("all-disabled", None):
+            stage.daemon.lay_out(uuid, name)
+            assert layout(stage.rig.sim, 0) == expected and not stage.daemon.state.require().view.withdrawals
+
+    steps = stage.kill(None, "lay_out", uuid, "all-4g.24gb")
+    retry()
+    for number in (number for number, step in enumerate(steps) if step != "fsync"):
+        assert stage.kill(number, "lay_out", uuid, "all-4g.24gb") == steps[: number + 1]
+        retry()
+    assert {"nvmlDeviceSetMigMode", "nvidia-smi"} <= set(steps)
