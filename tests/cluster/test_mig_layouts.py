@@ -97,6 +97,6 @@ def test_a100s_are_reset_into_mig_mode_beside_a_running_pod(start_driver, namesp
     assert layout(driver.gpus, held) is None and namespace.gpus_in(holder) == [held]
     assert namespace.pod(holder)["status"]["containerStatuses"] == holder["status"]["containerStatuses"]
     namespace.delete(holder)
-    wait_state(node, "all-1g.10gb", "success")
+    node.wait_layout("all-1g.10gb", "success")
     node.wait_allocatable(28)
     assert [event for event in node.events() if event.startswith(("MIGLayoutFailed", "GPUUnhealthy"))] == []
