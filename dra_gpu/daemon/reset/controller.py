@@ -1,6 +1,6 @@
 """Decides which GPU is reset next, on an order or after a fault, and answers the orders."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -58,6 +58,7 @@ class ResetController:
     _jobs: WorkQueue
     _clock: Clock
     _delays: dict[str, str] = field(default_factory=dict)  # by UUID: why its last job did not begin
+    _candidates: list[Callable[[], bool]] = field(default_factory=list)  # of this round, each a call of `_reset`
 
     def __post_init__(self) -> None:
         self._waits = ProblemReporter(self._events)
@@ -68,9 +69,11 @@ class ResetController:
             return None
         self._history.flush()
         unsettled = self._jobs.is_running(JOB) or self._close_interrupted(snapshot)
-        given = read_answers(node.annotations)
+        given, self._candidates = read_answers(node.annotations), []
         answers = {order.gpu: self._answer(order, given.get(order.gpu), snapshot) for order in self._orders()}
         due = self._reset_faulty_gpus(snapshot)
+        if self._candidates and not self._jobs.is_running(JOB):
+            self._jobs.submit(JOB, JOB, partial(_begin_first, self._candidates), RETRY_SECONDS, JOB)
         if (annotation := answers_annotation(answers)) != node.annotations.get(ANSWERS):
             self._node.patch_metadata({}, {ANSWERS: annotation})
         return RETRY_SECONDS if unsettled or due or not all(answer.is_final for answer in answers.values()) else None
@@ -90,7 +93,7 @@ class ResetController:
         return bool(running)
 
     def _answer(self, order: Order, given: Answer | None, snapshot: NodeSnapshot) -> Answer:
-        """Begins the order if it can."""
+        """Makes the order a candidate if it can."""
         if (attempt := self._history.get().of_order(identity(order))) is None:
             if given and given.id == order.id and given.state != WAITING:  # the history has been lost
                 return given if given.is_final else Answer(order.id, "interrupted", CUT_SHORT)
@@ -98,7 +101,7 @@ class ResetController:
             uuid = next(named, "")
             if not (cause := why_void(order, self._clock.time()) or self._why_declined(uuid, snapshot)):
                 is_wanted = partial(self._still_stands, order)
-                delay = self._submit(uuid, snapshot, identity(order), "An administrator has ordered it.", is_wanted)
+                delay = self._propose(uuid, snapshot, identity(order), "An administrator has ordered it.", is_wanted)
                 return Answer(order.id, WAITING, delay)
             attempt = self._decline(uuid, identity(order), cause)
         return Answer(order.id, attempt.outcome, attempt.message)
@@ -135,7 +138,7 @@ class ResetController:
         return f"`kubectl gpu drain {self._node.name} gpu-{snapshot.view.numbers[uuid]}` frees it."
 
     def _reset_faulty_gpus(self, snapshot: NodeSnapshot) -> bool:
-        """Returns True if one may be due soon. Orders go first, as they were submitted first."""
+        """Returns True if one may be due soon. Orders go first, as they were proposed first."""
         if not snapshot.config.health.auto_reset or self._other_stack():
             return False
         history, now, waits, due = self._history.get(), self._clock.time(), [], False
@@ -145,27 +148,28 @@ class ResetController:
             name = name_of(snapshot, uuid)
             if limit := history.limit_reached(uuid, now):
                 waits.append(f"{name} is not reset yet, because {limit}. `kubectl gpu reset` has no such limit.")
-            elif any(entry.state == "active" for entry in _holders(uuid, snapshot)):
+                continue
+            if holders := _holders(uuid, snapshot):
                 waits.append(f"{name} will be reset once no pod holds it. {self._drain_it(uuid, snapshot)}")
-            elif not history.is_pausing(uuid, self._machine.boot_id(), now):
+            is_held = any(entry.state == "active" for entry in holders)
+            if not (is_held or history.is_pausing(uuid, self._machine.boot_id(), now)):
                 due = True
-                self._submit(uuid, snapshot, "", need.cause, partial(self._is_still_due, uuid, history.attempts))
+                self._propose(uuid, snapshot, "", need.cause, partial(self._is_still_due, uuid, history.attempts))
         self._waits.update(dict.fromkeys(waits, "GPUResetWaiting"))
         return due
 
     def _is_still_due(self, uuid: str, attempts: tuple[Attempt, ...]) -> bool:
         return self._history.get().attempts == attempts and self._hardware.lasting_fault(uuid) is not None
 
-    def _submit(self, uuid: str, snapshot: NodeSnapshot, order: str, why: str, is_wanted: Callable[[], bool]) -> str:
+    def _propose(self, uuid: str, snapshot: NodeSnapshot, order: str, why: str, is_wanted: Callable[[], bool]) -> str:
         """Returns what the reset waits for, if anything."""
         if any(each.outcome == RUNNING for each in self._history.get().attempts):
             return ANOTHER_RESET
-        if not self._jobs.is_running(JOB):
-            job = partial(self._reset, uuid, name_of(snapshot, uuid), order, why, is_wanted)
-            self._jobs.submit(JOB, JOB, job, RETRY_SECONDS, JOB)
+        self._candidates.append(partial(self._reset, uuid, name_of(snapshot, uuid), order, why, is_wanted))
         return self._delays.get(uuid, "")
 
     def _reset(self, uuid: str, name: str, order: str, why: str, is_wanted: Callable[[], bool]) -> bool:
+        """False: the GPU is still held."""
         attempt = Attempt(uuid, self._clock.time(), self._machine.boot_id(), order)
 
         def begin(history: History) -> History:
@@ -182,11 +186,11 @@ class ResetController:
                     self._end(attempt, name, *self._outcome_of_reset(uuid))
         except Held:
             self._delays[uuid] = "Its last pod has not ended yet."
+            return False
         except DraGpuError as error:
             self._delays[uuid] = str(error)
             raise
-        else:
-            self._delays.pop(uuid, None)
+        self._delays.pop(uuid, None)
         return True
 
     def _only_awaits_undo(self, entry: LedgerEntry) -> bool:
@@ -208,6 +212,20 @@ class ResetController:
             self._events.report("GPUResetDone", f"{name} has been reset, and shows no fault.", "Normal")
         else:
             self._events.report("GPUResetFailed", f"The reset of {name} did not succeed. {message}")
+
+
+def _begin_first(candidates: Sequence[Callable[[], bool]]) -> bool:
+    """A container on a failed GPU may never end, and that must not keep the other GPUs from their resets."""
+    errors = []
+    for reset in candidates:
+        try:
+            if reset():
+                return True
+        except DraGpuError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return True
 
 
 def _holders(uuid: str, snapshot: NodeSnapshot) -> list[LedgerEntry]:

@@ -19,6 +19,7 @@ from dra_gpu.node.gpu.reset_history import ResetHistory
 from dra_gpu.sim import control
 from dra_gpu.sim.store import Store
 from tests.simulated_hardware import holder
+from tests.unit.model.daemon import InlineWorkQueue
 
 AUTO = parse_config(b"health: {autoReset: true, recoverySeconds: 0}", "config", {})
 
@@ -144,6 +145,32 @@ def test_the_command_takes_its_order_back_however_it_ends(node):
     assert resets(node) == 0 and ANSWERS not in annotations(node)
     command(node)
     assert resets(node) == 1
+
+
+def test_a_reset_that_waits_for_its_last_pod_holds_up_no_other_gpu(node, monkeypatch):
+    daemon, queued = node.start(), []
+    pod = node.claim("gpu-0")
+    pod.phase = None  # force-deleted, and stuck in the kernel
+    daemon.unprepare(pod)
+    # As on a node, a job runs on after the step that submits it.
+    monkeypatch.setattr(InlineWorkQueue, "submit", lambda _, kind, holder, job, *rest: queued.append(job))
+    monkeypatch.setattr(InlineWorkQueue, "is_running", lambda _, kind: bool(queued))
+    give(node, "stuck", "gpu-0")
+    give(node, "free", "gpu-1")
+    for _ in range(3):
+        node.run("resets")
+        queued.pop()()
+    assert (answer(node, "gpu-0")[0], answer(node, "gpu-1")[0]) == ("waiting", "done")
+
+
+def test_an_automatic_reset_says_so_while_it_waits_for_a_deleted_pod(node):
+    daemon = node.start(AUTO)
+    pod = node.claim("gpu-0")
+    pod.phase = None
+    daemon.unprepare(pod)
+    fail(node, 54)
+    node.run("resets", "resets")
+    assert resets(node) == 0 and daemon.events.count("GPUResetWaiting") == 1
 
 
 def test_nothing_is_reset_unless_it_can_be_recorded(node):
