@@ -133,6 +133,28 @@ def test_turning_persistence_mode_off_and_on_does_not_pass_for_the_reset_that_wa
     assert rig.hardware.lasting_fault(rig.uuids[0]).kind == "ecc"
 
 
+def test_a_reset_that_waits_for_another_client_stops_when_a_driver_upgrade_begins(rig, monkeypatch):
+    rig.create("l4:1").serve()
+    runs = []
+
+    def in_use(*arguments, **options):
+        runs.append(arguments)
+        rig.hardware.keep_nvml_closed("The GPU Operator is replacing the NVIDIA driver.")
+        return (255, "In use by another client") if len(runs) == 1 else (9, "The NVIDIA driver is not loaded")
+
+    monkeypatch.setattr(reset, "run_nvidia_smi", in_use)
+    with pytest.raises(TemporaryError, match="GPU Operator") as raised:
+        rig.reset()
+    assert len(runs) == 1 and not isinstance(raised.value, ResetError)
+
+
+def test_a_gpu_in_confidential_computing_mode_is_refused(rig, monkeypatch):
+    rig.create("l4:1").serve()
+    monkeypatch.setattr(rig.hardware, "is_confidential", lambda uuid: True)
+    assert rig.setback() == ("refused", "It is in confidential computing mode, and would have to be attested again.")
+    assert not Store(rig.sim).gpu(rig.uuids[0]).epoch
+
+
 def test_no_reset_begins_or_is_finished_while_an_earlier_nvidia_smi_lives(rig):
     rig.create("l4:1").serve()
     lock = rig.locks.try_take(reset.LOCK)

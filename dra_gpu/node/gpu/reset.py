@@ -158,6 +158,7 @@ class GpuResetter:
     def _run_nvidia_smi(self, uuid: str, lock: int) -> None:
         patience = self._clock.monotonic() + IN_USE_SECONDS
         while True:
+            self._hardware.require_open()  # an upgrade of the NVIDIA driver may have begun since the last try
             try:
                 status, output = run_nvidia_smi(
                     self._machine.driver_root, "--gpu-reset", "-i", uuid, seconds=self.seconds, inherit=(lock,)
