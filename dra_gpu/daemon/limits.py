@@ -162,6 +162,7 @@ class MemoryLimits:
 
     def _restore(self, uuid: str) -> bool:
         for cgroup, problem in self._limiter.restore(uuid).items():
+            self._probe_due.pop(uuid, None)  # the cause may be the GPU's, whose shares must then go off offer
             if pod := self._pods.get(_pod_uid(cgroup) or ""):
                 message = f"A container's limit on the memory of {uuid} may no longer hold. {problem}"
                 self._events.on_pod(pod, "GPUMemoryLimitLost", message)

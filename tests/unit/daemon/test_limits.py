@@ -230,6 +230,8 @@ def test_a_pod_is_told_when_its_limit_cannot_be_kept(node):
     node.clock.sleep(RESTORE_SECONDS)
     node.run("limits")
     assert [about for about, reason, _ in node.daemon.events.about if reason == "GPUMemoryLimitLost"] == [pod.uid]
+    node.run("limits")
+    assert node.daemon.state.require().view.lacks_limits(node.rig.uuids[0]), "or `status` would say ok for minutes"
 
 
 def test_a_claim_that_was_allocated_with_a_limit_is_not_served_without_one(node):
