@@ -8,6 +8,7 @@ from dra_gpu.core.ledger.device_ref import DeviceRef
 
 GPU_CORDONED = "gpu-cordoned"
 MIG_LAYOUT = "mig-layout"
+RESET_FAILED = "reset-failed"
 
 
 @dataclass(frozen=True)

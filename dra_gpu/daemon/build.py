@@ -142,7 +142,7 @@ def build(
     configurator = DeviceConfigurator(machine, hardware, mps, injector, lambda: pods.by_uid or {}, limit_hook)
     maintenance = Maintenance(folder / "maintenance", ledger, locks, machine.boot_id, notifier.notify)
     state.withdrawal_sources.append(maintenance.withdrawals)
-    resetter = GpuResetter(machine, hardware, maintenance, locks, clock)
+    resetter, history = GpuResetter(machine, hardware, maintenance, locks, clock), ResetHistory(folder, notifier.notify)
     broker = Broker(
         ledger,
         locks,
@@ -170,7 +170,7 @@ def build(
     obstacles = ObstacleChecks(machine, mps, configurator, clock)
     checks = NodeChecks(settings, state, node, instance, runtime, configurator, obstacles, notifier, clock)
     upgrade, driver_root = DriverUpgrade(node, hardware, folder, clock), DriverRootCheck(machine, hardware, notifier)
-    blockers = UpgradeReporter(upgrade, state, node, pods, machine, events, ProblemReporter(events), clock)
+    blockers = UpgradeReporter(upgrade, state, node, pods, machine, events, ProblemReporter(events), notifier, clock)
     limiter, probed = Limiter(machine, hardware, locks, folder / "limits/containers"), folder / "limits/probed.json"
     limits = MemoryLimits(
         state,
@@ -239,7 +239,7 @@ def build(
     layout_file = LayoutSource(settings.mig_parted_file, folder)
     layout_orders = LayoutOrders(layout_file, settings.default_layout, node, pods, notifier)
     state.layout_order = layout_orders.current
-    changer = LayoutChanger(state, hardware, maintenance, resetter, liveness)
+    changer = LayoutChanger(state, hardware, maintenance, resetter, liveness, history, machine, clock)
     layouts = LayoutManager(state, layout_orders, changer, node, pods, events, jobs, notifier, clock)
 
     def check_node() -> None:
@@ -266,7 +266,6 @@ def build(
         as_leader("upgrade events", blockers.record_events),
         as_leader("refusals", legacy_pods.report_refusals),
     ]
-    history = ResetHistory(folder, notifier.notify)
     needs = GpuNeeds(machine, history, resetter, clock)
     state.withdrawal_sources.append(needs.withdrawals)
     conditions = NodeConditions(state, node, needs, history, clock)

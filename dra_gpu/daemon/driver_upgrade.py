@@ -16,13 +16,12 @@ from dra_gpu.kube.objects import NodeInformer, PodInformer
 from dra_gpu.node.driver_root import current_driver_root
 from dra_gpu.node.gpu.hardware import Hardware
 from dra_gpu.node.gpu.module_users import dependent_modules, module_users
-from dra_gpu.node.gpu.saved import StoredValue
+from dra_gpu.node.gpu.saved import UPGRADE_FILE, StoredValue
 from dra_gpu.node.machine import Machine
 from dra_gpu.reconcile import Clock, Notifier
 
 log = structlog.get_logger()
 
-FILE_NAME = "driver-upgrade.json"
 BLOCKED = "DriverUpgradeBlocked"
 # The Operator's own pods and our NVML processes need a moment to react to the labels. A pod that is being deleted
 # gets Kubernetes' default grace period.
@@ -37,7 +36,7 @@ class DriverUpgrade:
 
     def __init__(self, node: NodeInformer, hardware: Hardware, state_folder: Path, clock: Clock) -> None:
         self._node, self._hardware, self._clock = node, hardware, clock
-        self._file = StoredValue(state_folder / FILE_NAME, Upgrade)
+        self._file = StoredValue(state_folder / UPGRADE_FILE, Upgrade)
         self.current = self._file.load() or Upgrade()
 
     def before_first_discovery(self) -> None:
@@ -100,6 +99,7 @@ class UpgradeReporter:
     _machine: Machine
     _events: EventRecorder
     _problems: ProblemReporter
+    _notifier: Notifier
     _clock: Clock
     _seen_since: dict[str, float] = field(default_factory=dict)
     _reported: set[str] = field(default_factory=set)
@@ -113,6 +113,9 @@ class UpgradeReporter:
         stalled, under_way = upgrade.stalled(now), bool(upgrade.seconds_left(now))
         message = stalled_message(self._node.name, stalled)
         self._problems.update({message: "DriverUpgradeStalled"} if stalled else {})
+        if self._state.upgrade_problems != (problems := (message,) if stalled else ()):
+            self._state.upgrade_problems = problems
+            self._notifier.notify()
         if not under_way:
             self._seen_since, self._reported = {}, set()
             return None

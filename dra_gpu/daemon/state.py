@@ -119,6 +119,7 @@ class NodeState:
         self.settled: frozenset[Withdrawal] = frozenset()  # those that the slices and kubelet are known to obey
         self.rule_taints: tuple[RuleTaint, ...] = ()
         self.layout_problems: tuple[str, ...] = ()
+        self.upgrade_problems: tuple[str, ...] = ()
         self.refused_modes: Mapping[str, bool] = {}
         self.obstacles: tuple[Obstacle, ...] = ()
         self.limit_probes: dict[str, str | None] = {}  # by UUID, why a memory limit failed; one writer for each key

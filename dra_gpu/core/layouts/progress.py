@@ -7,7 +7,7 @@ from dra_gpu.core.gpu.inventory import Fault, Gpu
 from dra_gpu.core.layouts.generated import ALL_DISABLED
 from dra_gpu.core.layouts.plan import LayoutPlan, Steps
 from dra_gpu.core.ledger.entries import GrantedDevice, LedgerEntry
-from dra_gpu.core.withdrawal import MIG_LAYOUT, Withdrawal
+from dra_gpu.core.withdrawal import MIG_LAYOUT, RESET_FAILED, Withdrawal
 
 ORDER_LABEL = "nvidia.com/mig.config"
 STATE_LABEL = "nvidia.com/mig.config.state"
@@ -31,10 +31,11 @@ def withdrawals(plan: LayoutPlan | None) -> list[Withdrawal]:
     return [Withdrawal(uuid, MIG_LAYOUT, message, closes=False) for uuid in plan.changes]
 
 
-def unreadable(plan: LayoutPlan, faults: Iterable[Fault]) -> dict[str, str]:
-    """Why, by UUID."""
+def unreadable(plan: LayoutPlan, faults: Iterable[Fault], withdrawn: Iterable[Withdrawal]) -> dict[str, str]:
+    """Why, by UUID. After a failed reset, nothing that the GPU says can be trusted."""
     selected = {*plan.changes, *plan.matching}
-    return {f.gpu_uuid: f.message for f in faults if f.gpu_uuid in selected and f.kind in UNREADABLE}
+    failed = {w.gpu: w.message for w in withdrawn if w.gpu and w.gpu in selected and w.kind == RESET_FAILED}
+    return failed | {f.gpu_uuid: f.message for f in faults if f.gpu_uuid in selected and f.kind in UNREADABLE}
 
 
 def state_of(plan: LayoutPlan, failures: Mapping[str, str], *, is_settled: bool) -> State:

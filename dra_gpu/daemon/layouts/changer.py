@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from dra_gpu.core.errors import TemporaryError
 from dra_gpu.core.gpu.inventory import Gpu
+from dra_gpu.core.gpu.repair import Attempt
+from dra_gpu.core.gpu.reset import ResetError
 from dra_gpu.core.layouts.plan import Steps, steps_for
 from dra_gpu.core.layouts.progress import holders_in_the_way, lost_devices
 from dra_gpu.core.ledger.device_ref import DeviceRef
@@ -13,7 +15,10 @@ from dra_gpu.daemon.ledger.pod_liveness import PodLiveness
 from dra_gpu.daemon.state import NodeSnapshot, NodeState
 from dra_gpu.node.gpu.hardware import Hardware
 from dra_gpu.node.gpu.reset import GpuResetter
+from dra_gpu.node.gpu.reset_history import ResetHistory
 from dra_gpu.node.ledger.maintenance import Maintenance
+from dra_gpu.node.machine import Machine
+from dra_gpu.reconcile import Clock
 
 # Seven instances go, the mode changes and seven come. The rest is for a label that changes meanwhile.
 MAX_STEPS = 48
@@ -26,6 +31,9 @@ class LayoutChanger:
     _maintenance: Maintenance
     _resetter: GpuResetter
     _liveness: PodLiveness
+    _history: ResetHistory
+    _machine: Machine
+    _clock: Clock
 
     def waits_for(self, snapshot: NodeSnapshot, uuid: str) -> list[LedgerEntry]:
         if (found := _next_steps(snapshot, uuid)) is None:
@@ -82,9 +90,19 @@ class LayoutChanger:
             return
         # The pending mode stays if the reset fails, so that a reboot completes the change.
         if (mig := self._hardware.set_pending_mig_mode(gpu.uuid, enabled).mig) and mig.enabled != enabled:
-            self._resetter.reset(gpu.uuid, keep_layout=False)
+            self._reset(gpu.uuid)
             if (mig := self._hardware.refresh(gpu.uuid).mig) and mig.enabled != enabled:
                 raise ModeStillPending
+
+    def _reset(self, uuid: str) -> None:
+        """A failure is recorded as any reset's is, so that the GPU stays withdrawn whatever becomes of the label."""
+        try:
+            self._resetter.reset(uuid, keep_layout=False)
+        except ResetError as error:
+            if error.outcome == "failed":
+                failed = Attempt(uuid, self._clock.time(), self._machine.boot_id(), MIG_LAYOUT, "failed", str(error))
+                self._history.change(lambda history: history.with_attempt(failed))
+            raise
 
 
 class ModeStillPending(TemporaryError):

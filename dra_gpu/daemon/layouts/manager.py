@@ -133,7 +133,7 @@ class LayoutManager:
             if plan.changes.get(uuid) != failure.entry:
                 self._failures.pop(uuid, None)
         failed = {uuid: failure.message for uuid, failure in self._failures.copy().items()}
-        return failed | ({} if snapshot.hardware.problem else unreadable(plan, snapshot.hardware.faults))
+        return failed | ({} if snapshot.hardware.problem else _out_of_reach(snapshot, plan))
 
     def _answer(self, node: Node, name: str, state: State) -> bool:
         """Whether that was news."""
@@ -144,7 +144,7 @@ class LayoutManager:
 
     def _start_changes(self, snapshot: NodeSnapshot, plan: LayoutPlan) -> list[str]:
         """Returns what the others wait for."""
-        waits, now, out_of_reach = [], self._clock.monotonic(), unreadable(plan, snapshot.hardware.faults)
+        waits, now, out_of_reach = [], self._clock.monotonic(), _out_of_reach(snapshot, plan)
         off_offer = {each.gpu for each in self._state.settled.intersection(withdrawals(plan))}
         self._off_offer_since = {uuid: self._off_offer_since.get(uuid, now) for uuid in plan.changes.keys() & off_offer}
         for uuid, entry in plan.changes.items():
@@ -179,8 +179,12 @@ class LayoutManager:
         return True
 
 
+def _out_of_reach(snapshot: NodeSnapshot, plan: LayoutPlan) -> dict[str, str]:
+    return unreadable(plan, snapshot.hardware.faults, snapshot.view.withdrawals)
+
+
 def _pause_after(error: DraGpuError, last: _Failure | None) -> float:
-    if isinstance(error, ModeStillPending) or (isinstance(error, ResetError) and error.outcome != "in-use"):
+    if isinstance(error, ModeStillPending) or (isinstance(error, ResetError) and error.outcome == "refused"):
         return RESET_PAUSE
     return min(2 * last.pause, LONGEST_PAUSE) if last else FIRST_PAUSE
 

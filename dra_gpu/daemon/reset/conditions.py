@@ -1,7 +1,7 @@
 """Keeps the Node's conditions for a GPU that needs a reboot, and for one that needs replacing."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from dra_gpu.core.gpu.repair import History, Need
 from dra_gpu.core.kube.conditions import REBOOT, REPLACEMENT, condition_patch
@@ -19,7 +19,6 @@ class NodeConditions:
     _needs: GpuNeeds
     _history: ResetHistory
     _clock: Clock
-    reboot_sources: list[Callable[[], Mapping[str, str]]] = field(default_factory=list)  # further causes, by UUID
 
     def reconcile(self) -> None:
         """Faults and failed resets are stored for the whole boot, so a restart finds the same causes at once."""
@@ -32,8 +31,6 @@ class NodeConditions:
             kind: {uuid: need.cause for uuid, need in needs.items() if need.remedy == remedy}
             for kind, remedy in ((REBOOT, "reboot"), (REPLACEMENT, "replacement"))
         }
-        for source in self.reboot_sources:
-            causes[REBOOT] = {**source(), **causes[REBOOT]}
         if snapshot.hardware.problem and not causes[REPLACEMENT]:
             del causes[REPLACEMENT]  # after a reboot, nothing is known of the boards until NVML works
         patches = []

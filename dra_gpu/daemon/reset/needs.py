@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dra_gpu.core.gpu.repair import Need, need_of
-from dra_gpu.core.withdrawal import Withdrawal
+from dra_gpu.core.withdrawal import RESET_FAILED, Withdrawal
 from dra_gpu.daemon.state import NodeSnapshot
 from dra_gpu.node.gpu.reset import GpuResetter
 from dra_gpu.node.gpu.reset_history import ResetHistory
@@ -21,7 +21,7 @@ class GpuNeeds:
     def withdrawals(self) -> list[Withdrawal]:
         """They close nothing: with some NVIDIA drivers that would hide the other GPUs' faults until the reboot."""
         message = "Its reset failed. It stays out of service until the node reboots, or `kubectl gpu reset` succeeds."
-        return [Withdrawal(uuid, "reset-failed", message, closes=False) for uuid in sorted(self._failed())]
+        return [Withdrawal(uuid, RESET_FAILED, message, closes=False) for uuid in sorted(self._failed())]
 
     def by_uuid(self, snapshot: NodeSnapshot) -> dict[str, Need]:
         """Excluded GPUs are somebody else's."""

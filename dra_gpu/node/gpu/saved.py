@@ -15,6 +15,7 @@ from dra_gpu.node.files import NEVER_SEEN, HostError, Signature, cache_key, read
 
 VERSION = 1
 INVENTORY_FILE, HEALTH_FILE = "inventory.json", "health.json"
+UPGRADE_FILE = "driver-upgrade.json"
 T = TypeVar("T")
 log = structlog.get_logger()
 

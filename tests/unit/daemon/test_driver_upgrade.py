@@ -5,6 +5,7 @@ import pytest
 from dra_gpu.core.config.model import Config
 from dra_gpu.core.errors import TemporaryError
 from dra_gpu.core.kube.driver_upgrade import CLOSED, LONGEST_SECONDS, upgrade_labels
+from dra_gpu.core.kube.node_status import ANNOTATION
 from dra_gpu.core.kube.objects import Node
 from dra_gpu.daemon.driver_upgrade import SCAN_SECONDS
 from dra_gpu.node.gpu import children, time_slice
@@ -124,6 +125,8 @@ def test_labels_left_paused_stop_counting_also_across_a_restart_and_hide_no_late
     wait_open(node)
     ((_, reason, message),) = reported(node)
     assert reason == "DriverUpgradeStalled" and "gpu.deploy.container-toolkit" in message
+    node.run("labels")
+    assert message in node.cluster.node["metadata"]["annotations"][ANNOTATION], "an Event expires within an hour"
 
     node.cluster.node["spec"]["unschedulable"] = True
     label(node, {STATE: "pod-restart-required"})

@@ -13,6 +13,7 @@ from dra_gpu.kube.informer import Informer
 from dra_gpu.sim import control
 from tests.cluster.partitions import layout
 from tests.unit.daemon.conftest import Node
+from tests.unit.daemon.test_resets import answer, give
 from tests.waiting import wait_for
 
 BY_LABEL = Config(default_mig="label", mig_strategy="single")
@@ -224,6 +225,22 @@ def test_an_ampere_card_is_reset_to_change_its_mode(node):
     assert (settle(node), layouts(node)) == ("success", [["2g.12gb@0", "2g.12gb@2"], None])
     assert (ask(node, "all-disabled"), layouts(node)) == ("success", [None, None])
     assert offered(node) == ["gpu-0", "gpu-1"]
+
+
+@pytest.mark.parametrize("node", ["a30:1"], indirect=True)
+def test_a_gpu_whose_reset_for_a_layout_failed_is_not_offered_when_the_label_goes(node):
+    control.set_reset(node.rig.sim, "fails")
+    node.start(BY_LABEL)
+    assert ask(node, "all-2g.12gb") == "failed"
+    del labels(node)[ORDER_LABEL]
+    assert settle(node) is None and offered(node) == []
+    node.run("conditions")
+    assert [each["type"] for each in node.cluster.node["status"]["conditions"]] == ["GPURebootRequired"]
+    assert ask(node, "all-2g.12gb") == "failed" and not layouts(node)[0]
+    control.set_reset(node.rig.sim, "works")
+    give(node, "again")
+    assert answer(node) == ("done", "")
+    assert settle(node) == "success" and len(offered(node)) == 2
 
 
 @pytest.mark.parametrize("node", ["a100-80gb:1"], indirect=True)
