@@ -30,7 +30,7 @@ from dra_gpu.core.resourceslice.writes import slice_objects
 from dra_gpu.core.view import Features, NodeView, Obstacle
 from dra_gpu.daemon.settings import Settings
 from dra_gpu.node.config_source import ConfigSource, depends_on_labels
-from dra_gpu.node.gpu.examination import examine, has_no_records, stored_state, unread_health
+from dra_gpu.node.gpu.examination import examine, has_no_records, stored_state, unread_health, why_closed
 from dra_gpu.node.gpu.names import FILE_NAME, read_numbers
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.nvml.protocol import Limits
@@ -88,6 +88,8 @@ def command(
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())  # the daemon's parts would log to stdout
     settings = ConfigSource(config, os.environ).load({})
     folder = Settings(node_name="", plugins_folder=plugins_folder).state_folder
+    if reason := why_closed(folder):
+        raise TemporaryError(reason)
     known = stored_state(machine, folder, settings.health)
     examine(machine, known, Limits())
     hardware = known.state()

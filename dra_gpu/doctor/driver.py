@@ -4,13 +4,16 @@ import os
 from collections import Counter
 
 from dra_gpu.core.gpu.inventory import Fault
+from dra_gpu.core.withdrawal import RESET_FAILED
 from dra_gpu.doctor.facts import NodeFacts
 from dra_gpu.doctor.findings import Outcomes, Skipped, failed, no_access, ok, skipped, warning
+from dra_gpu.explain.withdrawals import described
 from dra_gpu.node.cdi.hooks import choose_hook
 from dra_gpu.node.cdi.nodes import CONTROL, UVM
 from dra_gpu.node.gpu import host
 from dra_gpu.node.gpu.discovery import NONE_ON_THE_BUS
 from dra_gpu.node.gpu.examination import has_no_records, unread_health
+from dra_gpu.node.gpu.reset_history import ResetHistory
 from dra_gpu.node.gpu.state import UNIDENTIFIED
 
 NO_KERNEL_DRIVER = "it needs the kernel driver."
@@ -62,13 +65,17 @@ def gpus(facts: NodeFacts) -> Outcomes:
     if control.exists() and not os.access(control, os.R_OK | os.W_OK):
         yield no_access(control)
         return
+    if facts.why_closed:
+        raise Skipped(facts.why_closed)
     state = facts.hardware
     if state is None:
         raise Skipped("NVML is opened only once the kernel driver, the libraries and the device nodes are in place.")
     if state.problem or state.inventory is None:
         yield failed(str(state.problem))
         return
-    faulty = {fault.gpu_uuid for fault in state.faults}
+    history, boot_id = ResetHistory(facts.settings.state_folder, lambda: None).get(), host.boot_id(facts.machine)
+    failures = [found for gpu in state.inventory.gpus if (found := history.failure(gpu.uuid, boot_id))]
+    faulty = {fault.gpu_uuid for fault in state.faults} | {failure.gpu_uuid for failure in failures}
     if healthy := Counter(gpu.product_name for gpu in state.inventory.gpus if gpu.uuid not in faulty):
         listed, folder = (
             ", ".join(f"{count} {product}" for product, count in healthy.items()),
@@ -84,6 +91,13 @@ def gpus(facts: NodeFacts) -> Outcomes:
     for fault in state.faults:
         name = f"{'a partition of ' if fault.placement else ''}{names[fault.gpu_uuid]}"
         yield failed(f"{name} is out of service. {fault.message}")
+    for failure in failures:
+        yield failed(f"{names[failure.gpu_uuid]} is out of service, because its reset failed. {failure.message}")
+    for reported in facts.report.get("gpus", ()):
+        for each in reported.get("withdrawals", ()):
+            if each["kind"] != RESET_FAILED:
+                why = described(each).rstrip(".")
+                yield warning(f"{reported['name']} takes no new pods, because {why}.")
     for uuid in sorted(({fault.gpu_uuid for fault in recorded_faults(facts)} & names.keys()) - faulty):
         yield warning(f"{names[uuid]} has recovered, and returns to service once dra-gpu has seen it stay healthy.")
     yield from (failed(text) if UNIDENTIFIED in text else warning(text) for text in state.warnings)

@@ -10,10 +10,12 @@ from pathlib import Path
 from dra_gpu.core.config.model import Config
 from dra_gpu.core.errors import DraGpuError, InputError
 from dra_gpu.core.gpu.naming import assign_numbers
-from dra_gpu.core.kube.objects import Node, node_from
+from dra_gpu.core.kube.node_status import ANNOTATION
+from dra_gpu.core.kube.objects import Json, Node, node_from
 from dra_gpu.core.view import Features
 from dra_gpu.daemon.instance import Instance
 from dra_gpu.daemon.settings import Settings
+from dra_gpu.explain.snapshot import read_report
 from dra_gpu.kube.client import ApiError, Client
 from dra_gpu.kube.features import probe
 from dra_gpu.kubelet.runtime import Runtime
@@ -22,7 +24,7 @@ from dra_gpu.node.cdi.nodes import CONTROL, Nodes
 from dra_gpu.node.cdi.root import Root
 from dra_gpu.node.config_source import ConfigSource
 from dra_gpu.node.files import read_text
-from dra_gpu.node.gpu.examination import examine, stored_state
+from dra_gpu.node.gpu.examination import examine, stored_state, why_closed
 from dra_gpu.node.gpu.names import FILE_NAME, read_numbers
 from dra_gpu.node.gpu.state import GpuState, HardwareState
 from dra_gpu.node.ledger.locks import Locks
@@ -124,8 +126,20 @@ class NodeFacts:
         return [self.device_nodes.root.on_host(path) for path in wanted if not self.device_nodes.root.resolve(path)]
 
     @cached_property
+    def why_closed(self) -> str | None:
+        return why_closed(self.settings.state_folder)
+
+    @cached_property
+    def report(self) -> Json:
+        """The running daemon's status annotation. Empty if there is none, or the Node cannot be read."""
+        text = self.node.annotations.get(ANNOTATION) if self.daemon_runs and isinstance(self.node, Node) else None
+        return read_report(text) if text else {}
+
+    @cached_property
     def gpu_state(self) -> GpuState | None:
-        """None where NVML would first load the kernel module or create device nodes, or has no library."""
+        """None where NVML would first load the module or create device nodes, has no library, or must stay shut."""
+        if self.why_closed:
+            return None
         if self.kernel_version is None or self.missing_device_nodes or "nvml" not in self.driver_files:
             return None
         known = self.stored_gpu_state()

@@ -14,8 +14,12 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
+from dra_gpu.cli import inspect
 from dra_gpu.cli.doctor import command
 from dra_gpu.core.config.model import Config
+from dra_gpu.core.gpu.repair import Attempt, History
+from dra_gpu.core.kube.driver_upgrade import LONGEST_SECONDS, Upgrade
+from dra_gpu.core.kube.node_status import ANNOTATION
 from dra_gpu.core.kube.objects import node_from
 from dra_gpu.core.ledger.device_ref import DeviceRef
 from dra_gpu.core.ledger.entries import Change, GrantedDevice, LedgerEntry
@@ -26,10 +30,14 @@ from dra_gpu.daemon.settings import Settings
 from dra_gpu.doctor import cluster as cluster_checks
 from dra_gpu.doctor import device_classes
 from dra_gpu.doctor.checks import CHECKS
+from dra_gpu.doctor.facts import NodeFacts
 from dra_gpu.kubelet.api import cri_pb2 as cri
 from dra_gpu.kubelet.api import pod_resources_pb2 as resources
 from dra_gpu.kubelet.rpc import Server
 from dra_gpu.node.cdi.spec_store import CdiSpecStore
+from dra_gpu.node.gpu import examination
+from dra_gpu.node.gpu.reset_history import ResetHistory
+from dra_gpu.node.gpu.saved import StoredValue
 from dra_gpu.node.ledger.locks import Locks
 from dra_gpu.node.ledger.store import Ledger
 from dra_gpu.sim import control
@@ -469,6 +477,33 @@ def test_a_paused_label_of_the_operator_is_named():
     found = node_from({"metadata": {"uid": "u", "labels": labels}})
     (outcome,) = cluster_checks.node(SimpleNamespace(node=found, settings=SimpleNamespace(node_name="n")))
     assert "warning" in repr(outcome) and "labels nvidia.com/gpu.deploy.dcgm say" in repr(outcome)
+
+
+def test_a_gpu_that_dra_gpu_keeps_out_of_service_is_not_called_fine(node, monkeypatch):
+    attempt = Attempt(node.rig.uuids[0], 0, node.rig.machine.boot_id(), "order", "failed", "nvidia-smi hung.")
+    ResetHistory(node.state, lambda: None).change(lambda _: History((attempt,)))
+    withdrawals = [{"kind": "gpu-cordoned", "message": "fan rattles"}]
+    report = {"gpus": [{"name": "gpu-1", "uuid": node.rig.uuids[1], "withdrawals": withdrawals}]}
+    found = node_from({"metadata": {"uid": "u", "annotations": {ANNOTATION: json.dumps(report)}}})
+    monkeypatch.setattr(NodeFacts, "node", found)
+    monkeypatch.setattr(NodeFacts, "daemon_runs", True)
+    lines = node.examine()["gpus"]
+    assert "no fault on 1 NVIDIA L4" in lines
+    assert re.search(r"^failed: gpu-0 .* its reset failed. nvidia-smi hung.", lines, re.M)
+    assert re.search(r"^warning: gpu-1 takes no new pods, because it is cordoned: fan rattles", lines, re.M)
+
+
+def test_neither_doctor_nor_inspect_opens_nvml_during_a_driver_upgrade(node, monkeypatch):
+    file, started = StoredValue(node.state / "driver-upgrade.json", Upgrade), []
+    file.save(Upgrade({"nvidia.com/gpu.deploy.dcgm": time.time()}))
+    flags = ["--simulate", str(node.sim), "--kubelet-plugins-directory-path", str(node.settings.plugins_folder)]
+    with monkeypatch.context() as patch:
+        patch.setattr(examination, "Child", lambda *given: started.append(given))
+        assert node.examine()["gpus"].startswith("skipped: the GPU Operator is replacing")
+        assert "the GPU Operator is replacing" in str(CliRunner().invoke(inspect.command, flags).exception)
+    assert not started
+    file.save(Upgrade({"nvidia.com/gpu.deploy.dcgm": time.time() - LONGEST_SECONDS}))
+    assert CliRunner().invoke(inspect.command, flags).exit_code == 0
 
 
 def test_the_docs_list_exactly_the_checks():

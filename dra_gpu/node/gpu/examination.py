@@ -6,11 +6,12 @@ from pathlib import Path
 
 from dra_gpu.core.errors import TemporaryError
 from dra_gpu.core.gpu.health import HealthRules, after_confirmed_reset
+from dra_gpu.core.kube.driver_upgrade import Upgrade
 from dra_gpu.node.files import HostError, read_bytes, status_of
 from dra_gpu.node.gpu import host
 from dra_gpu.node.gpu.child import Child
 from dra_gpu.node.gpu.discovery import Discovery, run_discovery
-from dra_gpu.node.gpu.saved import HEALTH_FILE, INVENTORY_FILE, StateFiles, StoredHealth
+from dra_gpu.node.gpu.saved import HEALTH_FILE, INVENTORY_FILE, UPGRADE_FILE, StateFiles, StoredHealth, StoredValue
 from dra_gpu.node.gpu.state import GpuState
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.nvml.protocol import Limits
@@ -49,6 +50,14 @@ def has_no_records(state_dir: Path) -> bool:
         return not any(status_of(state_dir / name) for name in (INVENTORY_FILE, HEALTH_FILE))
     except HostError:
         return False
+
+
+def why_closed(state_dir: Path) -> str | None:
+    """Why a command must not open NVML, going by the labels that the daemon has seen."""
+    upgrade = StoredValue(state_dir / UPGRADE_FILE, Upgrade).load()
+    if upgrade and upgrade.seconds_left(time.time()):
+        return "the GPU Operator is replacing the NVIDIA driver, and opening NVML could keep it from that. Try later."
+    return None
 
 
 def examine(machine: Machine, known: GpuState, limits: Limits) -> None:
