@@ -90,6 +90,10 @@ def test_what_can_block_an_upgrade_of_the_driver_is_named():
     assert "DriverUpgradeBlocked" not in convert("driver: {enabled: false}").stderr
 
 
+def test_nodes_that_can_do_without_the_operator_are_told_of_the_runtime_class():
+    assert "runtimeClass.create=true" in convert("driver: {enabled: false}").stderr
+
+
 def test_the_plain_result_is_our_values_with_the_operators_changes_as_a_comment():
     text = convert(EXAMPLE).stdout
     assert yaml.safe_load(text) == yaml.safe_load(convert(EXAMPLE, "--only=dra-gpu").stdout)

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +15,7 @@ from dra_gpu.core.ledger.queue import Queue
 from dra_gpu.core.obstacles import obstacle_reports
 from dra_gpu.core.resourceslice.devices import catalog
 from dra_gpu.core.view import Features, GpuPolicy, Obstacle
+from dra_gpu.explain.admission import refused, unknown_runtime
 from dra_gpu.explain.controllers import Family, explain_family
 from dra_gpu.explain.diagnose import explain
 from dra_gpu.explain.snapshot import Snapshot
@@ -142,6 +144,15 @@ def test_shares_need_a_limit_that_the_node_cannot_set_or_that_is_too_small(featu
     cluster = reported(gpus.node("l4:1", GpuPolicy(shares=100, enforce_cgroup=True)), features)
     says(explained(claim("c", request(device_class=SHARE)), cluster), "bad-config", "at least 256 MiB")
     says(explained(claim("c", request(device_class=SHARE, count=2)), cluster), "fits")
+
+
+def test_a_pod_that_names_the_runtime_class_nvidia_is_told_of_the_helm_value():
+    assert "runtimeClass.create=true" in refused('pod rejected: RuntimeClass "nvidia" not found').remedy
+    cluster = reported(gpus.node("l4:1"))
+    cluster[0].setdefault("status", {})["runtimeHandlers"] = [{"name": "runc"}]
+    snapshot = live(cluster, named={("RuntimeClass", "", "nvidia"): {"handler": "nvidia"}})
+    (cause,) = unknown_runtime(snapshot, SimpleNamespace(spec={"runtimeClassName": "nvidia"}), "a")
+    assert "runtimeClass.create=true" in cause.remedy
 
 
 def test_a_container_under_mps_reaches_one_daemon():

@@ -18,6 +18,7 @@ from dra_gpu.core.errors import InputError
 from dra_gpu.sim import control
 from dra_gpu.sim.create import UNFINISHED, create
 from dra_gpu.sim.machine import simulated_machine
+from dra_gpu.sim.store import Store
 from tests.waiting import wait_for
 
 LIBRARIES = f"usr/lib/{platform.machine()}-linux-gnu"
@@ -41,6 +42,12 @@ def sim(*arguments):
 
 def gpu(folder, minor):
     return control.show(folder)["gpus"][minor]
+
+
+def test_the_outcome_of_a_reset_is_set_for_one_gpu(tmp_path):
+    sim("create", tmp_path, "--gpus", "l4:2")
+    sim("reset-outcome", tmp_path, "fails", "--gpu", 1)
+    assert [board.reset for board in Store(tmp_path).node().boards] == ["works", "fails"]
 
 
 def test_a_foreign_folder_is_left_alone(tmp_path):

@@ -1,5 +1,6 @@
 """Resets on order and after faults, the command that waits for them, and the Node's conditions."""
 
+import os
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,13 +10,18 @@ from dra_gpu.core.config.parse import parse_config
 from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.core.gpu.inventory import Fault
 from dra_gpu.core.gpu.repair import DAY, IN_USE_PAUSE_SECONDS, Attempt, History, need_of
+from dra_gpu.core.gpu.reset import SavedSettings
 from dra_gpu.core.kube.conditions import REBOOT, REPLACEMENT
 from dra_gpu.core.kube.orders import Order, orders
 from dra_gpu.core.kube.reset_orders import ANSWERS, RESET, read_answers
 from dra_gpu.core.ledger.device_ref import DeviceRef
+from dra_gpu.daemon.reset.controller import STUCK_SECONDS
 from dra_gpu.kube.orders import read_node
 from dra_gpu.kube.resets import reset
+from dra_gpu.node.gpu.reset import LOCK
 from dra_gpu.node.gpu.reset_history import ResetHistory
+from dra_gpu.node.ledger.locks import Locks
+from dra_gpu.node.ledger.maintenance import Maintenance
 from dra_gpu.sim import control
 from dra_gpu.sim.store import Store
 from tests.simulated_hardware import holder
@@ -233,6 +239,27 @@ def test_a_failed_reset_keeps_a_gpu_out_and_asks_for_a_reboot_until_there_is_one
     reboot(node)
     node.run("slices")
     assert conditions(node) == {REBOOT: "False"} and list(node.cluster.devices()) == ["gpu-0", "gpu-1"]
+
+
+def test_an_nvidia_smi_that_outlives_dra_gpu_and_never_ends_asks_for_a_reboot(node):
+    folder, uuid = node.start().settings.state_folder, node.rig.uuids[0]
+    running = Attempt(uuid, node.clock.time(), node.rig.machine.boot_id())
+    ResetHistory(folder, lambda: None).change(lambda _: History((running,)))
+    maintenance = Maintenance(
+        folder / "maintenance",
+        node.daemon.ledger,
+        locks := Locks(folder / "locks"),
+        node.rig.machine.boot_id,
+        lambda: None,
+    )
+    with maintenance.take(uuid, "resetting", "It is being reset."):
+        maintenance.owe(uuid, SavedSettings())
+    with os.fdopen(locks.try_take(LOCK)):
+        node.run("maintenance", "resets")
+        assert conditions(node) == {}
+        node.clock.sleep(STUCK_SECONDS + 1)
+        node.run("maintenance", "resets")
+        assert conditions(node) == {REBOOT: "True"} and "does not end" in node.daemon.events.about[-1][2]
 
 
 def test_a_gpu_that_a_reboot_does_not_bring_back_needs_replacing_and_stays_so_while_nothing_is_known(node):
