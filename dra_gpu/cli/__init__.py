@@ -20,6 +20,7 @@ COMMANDS = {
     "uncordon": "Let new pods have cordoned GPUs again.",
     "drain": "Cordon single GPUs and evict their pods.",
     "reset": "Reset one GPU that no pod holds.",
+    "make-room": "Move or preempt pods so that a pending one gets its GPUs.",
     "convert": "Turn GPU resources into claims, or the GPU Operator's values into ours.",
     "doctor": "Check this node layer by layer, and say how to fix what fails.",
     "confirm-reset": "Put a GPU that you have reset back into service.",

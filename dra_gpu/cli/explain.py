@@ -1,5 +1,6 @@
 """`dra-gpu explain`."""
 
+import contextlib
 import dataclasses
 import shutil
 import sys
@@ -11,13 +12,14 @@ import click
 
 from dra_gpu.cli.kubectl_options import Target, complete_names, kubectl_options, read_files
 from dra_gpu.cli.terminal import Line, columns, printable, show, show_data
-from dra_gpu.core.errors import InputError
+from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.core.wording import quoted
 from dra_gpu.explain.controllers import SHORT_NAMES, Family, explain_family
 from dra_gpu.explain.diagnose import explain
 from dra_gpu.explain.findings import FINE, Explanation, Table, counted
 from dra_gpu.explain.manifests import CLAIM_KINDS
 from dra_gpu.explain.pod_templates import plain_kind
+from dra_gpu.explain.room.mentions import may_have_plans, with_plans
 from dra_gpu.explain.snapshot import Snapshot, key_of
 from dra_gpu.explain.workloads import wants_devices
 from dra_gpu.kube.client import Json
@@ -61,6 +63,8 @@ def command(subject: str | None, name: str | None, filename: tuple[BinaryIO, ...
     found = explain(inputs, snapshot, namespace)
     for family in families:  # without a subject, their pending pods are among the inputs
         found += [item for item in explain_family(family, snapshot, namespace) if subject or item.kind != "Pod"]
+    if not (target.devices or filename):
+        found = _with_plans(found, subjects, snapshot, reader)
     if filename and not found:
         raise InputError("-f holds no pod, workload, claim or template. Is it the right file?")
     if output == "table":
@@ -68,6 +72,17 @@ def command(subject: str | None, name: str | None, filename: tuple[BinaryIO, ...
     else:
         show_data({"items": [dataclasses.asdict(item) for item in found], "notes": snapshot.gaps}, output)
     sys.exit(0 if all(item.cause.kind in FINE for item in found) else 1)
+
+
+def _with_plans(
+    found: list[Explanation], subjects: list[Json], snapshot: Snapshot, reader: ClusterReader
+) -> list[Explanation]:
+    """Without the rights for a plan, none is mentioned."""
+    pods = may_have_plans(found, subjects)
+    if pods and not snapshot.forbidden:
+        with contextlib.suppress(TemporaryError):
+            return with_plans(found, pods, reader.for_room(pods, snapshot))
+    return found
 
 
 def _stored(reader: ClusterReader, namespace: str | None, kind: str | None, name: str) -> Subjects:

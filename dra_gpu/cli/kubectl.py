@@ -5,7 +5,7 @@ import sys
 import click
 from click.shell_completion import ShellComplete
 
-from dra_gpu.cli import convert, cordon, drain, explain, reset, status, top, uncordon, usage
+from dra_gpu.cli import convert, cordon, drain, explain, make_room, reset, status, top, uncordon, usage
 from dra_gpu.core.errors import DraGpuError, InputError
 
 NAME = "kubectl gpu"
@@ -24,6 +24,7 @@ OFFER_FILES, NO_FILES = ":0", ":4"
         uncordon.command,
         drain.command,
         reset.command,
+        make_room.command,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

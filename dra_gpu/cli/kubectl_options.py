@@ -1,8 +1,9 @@
 """The options that `explain` and `status` share with kubectl."""
 
+import contextlib
 import functools
 import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -55,6 +56,17 @@ def complete_names(kind: str) -> Callable[[click.Context, click.Parameter, str],
     return complete
 
 
+@contextlib.contextmanager
+def rare_collections() -> Iterator[None]:
+    """A large cluster is millions of objects and hardly any garbage."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(500_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def kubectl_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add the options to a command, and pass it `target`."""
 
@@ -71,13 +83,10 @@ def kubectl_options(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_target(**options: Any) -> None:
         target = Target(**{name: options.pop(name) for name in Target.__annotations__})
-        thresholds = gc.get_threshold()
-        gc.set_threshold(500_000)  # a large cluster is millions of objects and hardly any garbage
         try:
-            command(target=target, **options)
+            with rare_collections():
+                command(target=target, **options)
         except DraGpuError as error:
             raise (InputError if isinstance(error, InputError) else TemporaryError)(printable(str(error))) from None
-        finally:
-            gc.set_threshold(*thresholds)
 
     return with_target

@@ -6,7 +6,7 @@ from typing import Literal
 
 from dra_gpu.core.gpu.inventory import Fault, Inventory
 from dra_gpu.core.ledger.entries import Api, LedgerEntry
-from dra_gpu.core.withdrawal import MIG_LAYOUT, RuleTaint, Withdrawal
+from dra_gpu.core.withdrawal import KEPT_FOR_LEGACY, MIG_LAYOUT, RuleTaint, Withdrawal
 
 # NVIDIA's CONSUMABLE_SHARES: shares that stand in for the whole GPU in the DeviceClass gpu.nvidia.com.
 Consumable = int | Literal["memory", "unlimited"]
@@ -77,6 +77,10 @@ class NodeView:
     def awaits_layout(self, gpu_uuid: str) -> bool:
         """Its present shape is about to go, and so deserves no warning."""
         return any(each.kind == MIG_LAYOUT for each in self.withdrawals_of(gpu_uuid))
+
+    @property
+    def withdrawn_from_legacy(self) -> frozenset[str | None]:
+        return frozenset(each.gpu for each in self.withdrawals if each.kind != KEPT_FOR_LEGACY)
 
     @property
     def closing(self) -> frozenset[str]:

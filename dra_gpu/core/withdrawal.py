@@ -9,6 +9,8 @@ from dra_gpu.core.ledger.device_ref import DeviceRef
 GPU_CORDONED = "gpu-cordoned"
 MIG_LAYOUT = "mig-layout"
 RESET_FAILED = "reset-failed"
+GPU_KEPT = "gpu-kept"
+KEPT_FOR_LEGACY = "kept-for-legacy"  # the one kind that leaves the GPU on offer to legacy pods
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from dra_gpu.daemon.driver_upgrade import DriverRootCheck, DriverUpgrade, Upgrad
 from dra_gpu.daemon.events import ProblemReporter
 from dra_gpu.daemon.health import HealthReporter, close_unneeded_gpus, report_to_kubelet
 from dra_gpu.daemon.instance import Instance
+from dra_gpu.daemon.kept import KeptGpus
 from dra_gpu.daemon.labels import label_node
 from dra_gpu.daemon.layouts.changer import LayoutChanger
 from dra_gpu.daemon.layouts.manager import LayoutManager
@@ -137,6 +138,8 @@ def build(
     names = Names(folder, locks, lambda: (*nvidia.named_gpus(), *ledger.read()))
     state = NodeState(machine, hardware, ledger, names, specs, clock)
     state.withdrawal_sources.append(partial(cordons, node))
+    kept = KeptGpus(node, notifier, clock)
+    state.withdrawal_sources.append(kept.withdrawals)
     mps, injector = MpsControl(folder / "mps"), Injector(machine, hooks="none")
     limit_hook = LimitHook(folder / "limits/requests")
     configurator = DeviceConfigurator(machine, hardware, mps, injector, lambda: pods.by_uid or {}, limit_hook)
@@ -256,6 +259,7 @@ def build(
 
     # Steps that can block on different peers have separate threads.
     health = [
+        Step("kept gpus", kept.reconcile),
         Step("driver upgrade", upgrade.reconcile),
         Step("device health", partial(report_to_kubelet, state, plugin)),
         Step("gpu handles", partial(close_unneeded_gpus, state, node, hardware)),

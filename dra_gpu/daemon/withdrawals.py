@@ -55,7 +55,7 @@ class WithdrawalCheck:
 def _unused_ids(snapshot: NodeSnapshot) -> dict[str, str]:
     """The UUID of the withdrawn GPU behind each ID that no legacy pod holds."""
     view = snapshot.view
-    withdrawn = {each.gpu for each in view.withdrawals}
+    withdrawn = view.withdrawn_from_legacy
     held = set[str]().union(*(group.ids for entry in view.entries if entry.api == "legacy" for group in entry.groups))
     devices = (device for resource in snapshot.legacy.values() for device in resource.devices)
     return {each.id: each.ref.gpu_uuid for each in devices if each.ref.gpu_uuid in withdrawn and each.id not in held}

@@ -67,7 +67,7 @@ class Device:
     def users(self) -> list[Holder]:
         return [holder for holder in self.holders if not holder.admin]
 
-    @property
+    @functools.cached_property
     def gpu(self) -> str:
         found = re.match(r"gpu-[0-9]+", self.name)
         return found[0] if found else self.name

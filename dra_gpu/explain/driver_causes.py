@@ -135,12 +135,15 @@ def _configs(snapshot: Snapshot, claim: Claim, picks: Sequence[Pick]) -> list[Js
     """As the scheduler copies them into an allocation, except that the claim's keep their positions."""
     if claim.allocation:
         return list(claim.allocation.get("devices", {}).get("config", ()))
-    from_classes = [
+    return [*devices_of(claim.source).get("config", ()), *class_configs(snapshot, picks)]
+
+
+def class_configs(snapshot: Snapshot, picks: Sequence[Pick]) -> list[Json]:
+    return [
         config | {"source": "FromClass", "requests": [request.name]}
         for request in dict.fromkeys(pick.request for pick in picks)
         for config in snapshot.classes.get(request.device_class, {}).get("config", ())
     ]
-    return [*devices_of(claim.source).get("config", ()), *from_classes]
 
 
 def _compute_capability(device: Device) -> tuple[int, int] | None:

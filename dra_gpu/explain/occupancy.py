@@ -57,16 +57,16 @@ def occupancy(node: str, gpus: Sequence[Json], pods: Sequence[Json], claims: Seq
     The ledger knows pods that the API server has forgotten, and claims know pods that have not reached the node.
     """
     names = {gpu["name"] for gpu in gpus}
-    ours = [(claim, results) for claim in claims if (results := _results_on(claim, node, names))]
+    ours = [(claim, results) for claim in claims if (results := results_on(claim, node, names))]
     holding = [claim for claim, results in ours if not all(result.get("adminAccess") for result in results)]
     recorded = {uid for gpu in gpus for each in (*gpu.get("held", ()), gpu.get("holders", {})) for uid in _pods(each)}
-    uids = recorded | {uid for claim in holding for uid in _reserved_for(claim)}
+    uids = recorded | {uid for claim in holding for uid in reserved_for(claim)}
     users = [user for pod in pods if (user := _user(pod, uids, holding))]
     present = {user.pod.uid for user in users}
     unexplained = [
         f"claim {_label(claim)}, which is allocated but has no pod on the node; delete it if this lasts"
         for claim in holding
-        if present.isdisjoint(_reserved_for(claim))
+        if present.isdisjoint(reserved_for(claim))
     ]
     for gpu in gpus:
         holders = gpu.get("holders", {})
@@ -88,7 +88,7 @@ def _user(found: Json, uids: set[str], claims: Sequence[Json]) -> User | None:
     return User(pod, not is_ordinary, tuple(name for name in own if name in named))
 
 
-def _results_on(claim: Json, node: str, gpu_names: set[str]) -> list[Json]:
+def results_on(claim: Json, node: str, gpu_names: set[str]) -> list[Json]:
     results = claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ())
     ours = (result for result in results if (result["driver"], result["pool"]) == (DRIVER_NAME, node))
     return [result for result in ours if "-".join(result["device"].split("-")[:2]) in gpu_names]
@@ -98,7 +98,7 @@ def _pods(holders: Json) -> list[str]:
     return list(holders.get("pods", ()))
 
 
-def _reserved_for(claim: Json) -> list[str]:
+def reserved_for(claim: Json) -> list[str]:
     return [user.get("uid", "") for user in claim["status"].get("reservedFor", ())]
 
 

@@ -46,12 +46,15 @@ def with_pods_placed(snapshot: Snapshot, workload: Workload, places: Sequence[tu
         name = f"{workload.key[2]}-{number}"
         metadata = workload.pod.get("metadata", {}) | {"namespace": workload.key[1], "name": name}
         pods.append({"kind": "Pod", "metadata": metadata, "spec": workload.spec | {"nodeName": node}})
-        status = {"allocation": {"devices": {"results": list(map(_result, picks))}}, "reservedFor": [{"name": name}]}
+        status = {
+            "allocation": {"devices": {"results": list(map(allocation_result, picks))}},
+            "reservedFor": [{"name": name}],
+        }
         claims.append({"kind": "ResourceClaim", "metadata": metadata, "status": status})
     return replace(snapshot, objects=snapshot.objects | {"Pod": pods, "ResourceClaim": claims})
 
 
-def _result(pick: Pick) -> Json:
+def allocation_result(pick: Pick) -> Json:
     device = pick.device
     consumed = (capacity.demand(pick.request, device) or {}) if device.shared else {}
     return {

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from dra_gpu.core.errors import TemporaryError
+from dra_gpu.core.kube.objects import Pod
 from dra_gpu.core.kube.orders import CORDON
 from dra_gpu.explain.occupancy import Occupancy, User, occupancy
 from dra_gpu.kube.client import ApiError, Client
@@ -45,7 +46,7 @@ class Drain:
         self._say_of_each("would be cordoned")
         self._require_evictable(found, "a drain would evict nothing")
         for user in found.users:
-            refusal = None if user.is_leaving else self._evict(user, dry_run=True)
+            refusal = None if user.is_leaving else try_eviction(self._client, user.pod, dry_run=True)
             verb = "would wait for" if refusal or user.is_leaving else "would evict"
             self._say(f"{verb} {user}{f': {refusal}' if refusal else ''}")
         for holder in found.unexplained:
@@ -114,7 +115,7 @@ class Drain:
             elif uid not in self._refused or now >= self._refused[uid][0]:
                 self._say_once(f"evicting {user}")
                 self._refused.pop(uid, None)
-                if refusal := self._evict(user):
+                if refusal := try_eviction(self._client, user.pod):
                     self._refused[uid] = (now + RETRY_SECONDS, refusal)
                 else:
                     self._evicted[uid] = user
@@ -135,20 +136,6 @@ class Drain:
         why = "it names the same claim" if user.named_claims else "its claim may tolerate the cordon's taint"
         return f"{user} has replaced an evicted pod on the same GPU; {why}. Stop its workload, and drain again."
 
-    def _evict(self, user: User, dry_run: bool = False) -> str | None:
-        """Why the pod cannot be evicted yet."""
-        try:
-            evict(self._client, user.pod, dry_run=dry_run)
-        except ApiError as error:
-            causes = error.details.get("causes", ())
-            if error.status == 429 or any(cause.get("reason") == "NamespaceTerminating" for cause in causes):
-                return " ".join([error.message, *(cause.get("message", "") for cause in causes)])
-            if error.status in (0, 502, 503, 504):
-                return str(error)
-            if error.status not in (404, 409):  # it has gone, or another pod has its name
-                raise TemporaryError(f"cannot evict {user}: {error.message}") from error
-        return None
-
     def _mention_admins(self, found: Occupancy) -> None:
         for claim in found.admins:
             self._say_once(f"ignoring {claim}, which has only admin access; its processes can block a reset")
@@ -161,3 +148,18 @@ class Drain:
         if text not in self._said:
             self._said.add(text)
             self._say(text)
+
+
+def try_eviction(client: Client, pod: Pod, *, dry_run: bool = False) -> str | None:
+    """Why the pod cannot be evicted yet."""
+    try:
+        evict(client, pod, dry_run=dry_run)
+    except ApiError as error:
+        causes = error.details.get("causes", ())
+        if error.status == 429 or any(cause.get("reason") == "NamespaceTerminating" for cause in causes):
+            return " ".join([error.message, *(cause.get("message", "") for cause in causes)])
+        if error.status in (0, 502, 503, 504):
+            return str(error)
+        if error.status not in (404, 409):  # it has gone, or another pod has its name
+            raise TemporaryError(f"cannot evict pod {pod.namespace}/{pod.name}: {error.message}") from error
+    return None

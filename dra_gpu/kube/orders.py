@@ -78,11 +78,19 @@ def read_node(client: Client, name: str) -> GpuNode:
 
 
 def write_orders(
-    client: Client, node: GpuNode, give: Iterable[Order] = (), remove: Iterable[Order] = (), *, dry_run: bool = False
+    client: Client,
+    node: GpuNode,
+    give: Iterable[Order] = (),
+    remove: Iterable[Order] = (),
+    *,
+    dry_run: bool = False,
+    if_unchanged: bool = False,
 ) -> GpuNode:
-    """All in one patch, which fails if the Node has been replaced since it was read."""
+    """All in one patch, which fails if the Node has been replaced since it was read, or with 409 `if_unchanged`."""
     edits = {order.key: None for order in remove} | {order.key: order.value for order in give}
     body = {"metadata": {"uid": node.node["metadata"]["uid"], "annotations": edits}}
+    if if_unchanged:
+        body["metadata"]["resourceVersion"] = node.node["metadata"]["resourceVersion"]
     query = {"dryRun": "All"} if dry_run else None
     try:
         return GpuNode(client.request("PATCH", f"/api/v1/nodes/{node.name}", body, query, MERGE_PATCH))

@@ -5,11 +5,12 @@ import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote
 
-from dra_gpu.core.errors import InputError
+from dra_gpu.core.errors import InputError, TemporaryError
 from dra_gpu.core.kube.presence import POD_SELECTOR, is_driver_pod, status_writers
 from dra_gpu.core.wording import quoted, suggestion
 from dra_gpu.explain.controllers import Family
@@ -18,6 +19,7 @@ from dra_gpu.explain.manifests import CLAIM_KINDS
 from dra_gpu.explain.planned import given_objects
 from dra_gpu.explain.pod_templates import pod_templates
 from dra_gpu.explain.references import key_in, references, storage_of
+from dra_gpu.explain.room.rules import has_opted_in
 from dra_gpu.explain.snapshot import Snapshot, key_of, name_of
 from dra_gpu.explain.workloads import Key, Workload, devices_of, find_workloads, limits_of, wants_devices
 from dra_gpu.kube.client import ApiError, Client, Json
@@ -41,11 +43,24 @@ PLURALS = {
     "Event": "events",
     "Namespace": "namespaces",
     "ResourceQuota": "resourcequotas",
+    "PodDisruptionBudget": "poddisruptionbudgets",
+    "Job": "jobs",
 }
 CORE_KINDS = ("Node", "Pod", "Event", "Namespace", "ResourceQuota")
+OTHER_ROOTS = {"PodDisruptionBudget": "/apis/policy/v1", "Job": "/apis/batch/v1"}
 API_VERSIONS = {"RuntimeClass": "node.k8s.io/v1", "StorageClass": "storage.k8s.io/v1"}  # the rest are in v1
 # What stands between a built-in controller and its pods. A custom resource may use any kinds.
 MIDDLE_KINDS = {"Deployment": [("apps/v1", "ReplicaSet")], "CronJob": [("batch/v1", "Job")]}
+VOLUME_CLAIM = "PersistentVolumeClaim"
+NEEDED_FOR_ROOM = (
+    "Node",
+    "Pod",
+    "PodDisruptionBudget",
+    "ResourceSlice",
+    "ResourceClaim",
+    "DeviceClass",
+    "DeviceTaintRule",
+)
 # What the user misses without the right to list each kind.
 IF_FORBIDDEN = {
     "ResourceSlice": "devices are unknown",
@@ -80,7 +95,7 @@ class ClusterReader:
         self._discovery, self._all_of = Discovery(client), functools.cache(self._in_namespace)
 
     def _path(self, kind: str, namespace: str | None = None) -> str:
-        root = "/api/v1" if kind in CORE_KINDS else f"{GROUP}/{self._version}"
+        root = "/api/v1" if kind in CORE_KINDS else OTHER_ROOTS.get(kind, f"{GROUP}/{self._version}")
         return root + (f"/namespaces/{_valid_name(namespace)}/" if namespace else "/") + PLURALS[kind]
 
     def _items(self, kind: str, path: str, **query: str) -> list[Json]:
@@ -122,6 +137,20 @@ class ClusterReader:
         others = [name_of(pod) for pod in self._list("Pod", [namespace]) or () if wants_devices(pod)]
         hint = suggestion(name, others) if 0 < len(others) <= FEW else "Name its namespace with -n."
         raise InputError(f"there is no pod {name} in namespace {namespace}. {hint}")
+
+    def path_of(self, key: Key) -> str:
+        return f"{self._path(key[0], key[1])}/{_valid_name(key[2])}"
+
+    def current(self, key: Key) -> Json | None:
+        try:
+            return self._client.get(self.path_of(key))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    def pods(self, namespace: str) -> list[Json]:
+        return self._items("Pod", self._path("Pod", namespace))
 
     def pending_pods(self, namespace: str | None) -> list[Json]:
         pods = self._items("Pod", self._path("Pod", namespace), fieldSelector="status.phase=Pending")
@@ -217,18 +246,46 @@ class ClusterReader:
             snapshot.consumable_capacity = dry_runs.keeps_capacity(namespaces[0])
         return snapshot
 
-    def _named(self, workloads: Sequence[Workload], given: Mapping[Key, Json]) -> dict[Key, Json | Unchecked | None]:
+    def for_room(self, pods: Sequence[Json], known: Snapshot | None = None) -> Snapshot:
+        """All that a plan for these pods depends on. `known` is from `for_explain`, and saves reading it twice."""
+        more = {"PodDisruptionBudget": self._list("PodDisruptionBudget")}
+        namespaces = sorted({key_of(pod)[1] for pod in pods})
+        if known is None:
+            more |= {"DeviceClass": self._list("DeviceClass")}
+            more |= {"ResourceClaimTemplate": self._list("ResourceClaimTemplate", namespaces)}
+            snapshot = self._snapshot(namespaces, more, all_pods=True)
+        else:
+            more |= {"Pod": self._list("Pod", fieldSelector=LIVE_PODS)}
+            snapshot = replace(known, objects=known.objects | {kind: items or [] for kind, items in more.items()})
+        if lacking := [PLURALS[kind] for kind in NEEDED_FOR_ROOM if kind in self._forbidden]:
+            raise TemporaryError(
+                f"a plan depends on the whole cluster, and you may not list all {', '.join(lacking)}. "
+                "Ask an administrator to run this."
+            )
+        holders = [pod for found in snapshot.pods_by_node.values() for pod in found if wants_devices(pod)]
+        if any(owner["kind"] == "Job" for pod in holders for owner in pod["metadata"].get("ownerReferences", ())):
+            snapshot.objects["Job"] = self._list("Job") or []
+        # The ConfigMaps and Secrets of a pod that runs are there, but its volumes may tie it to a node.
+        movable = (Workload(key_of(pod), pod) for pod in holders if has_opted_in(pod))
+        volumes = [each.key for workload in movable for each in references(workload) if each.key[0] == VOLUME_CLAIM]
+        snapshot.named = self._named([Workload(key_of(pod), pod) for pod in pods], {}, volumes)
+        snapshot.now = datetime.now(UTC)
+        return snapshot
+
+    def _named(
+        self, workloads: Sequence[Workload], given: Mapping[Key, Json], more: Sequence[Key] = ()
+    ) -> dict[Key, Json | Unchecked | None]:
         def look_up(keys: Iterable[Key | None]) -> dict[Key, Json | Unchecked | None]:
             wanted = [key for key in dict.fromkeys(keys) if key and key[2]]
             with ThreadPoolExecutor(8) as pool:
                 return dict(zip(wanted, pool.map(self._look_up, wanted), strict=True))
 
         keys = [reference.key for workload in workloads for reference in references(workload)]
-        keys += [key for key in given if key[0] == "LimitRange"]
+        keys += [key for key in given if key[0] == "LimitRange"] + [*more]
         found = look_up(
             keys + [key_in("RuntimeClass", "", each.spec.get("runtimeClassName", "")) for each in workloads]
         )
-        claims = (found[key] or given.get(key) for key in found if key[0] == "PersistentVolumeClaim")
+        claims = (found[key] or given.get(key) for key in found if key[0] == VOLUME_CLAIM)
         return found | look_up(storage_of(claim) for claim in claims if isinstance(claim, dict))
 
     def _look_up(self, key: Key) -> Json | Unchecked | None:

@@ -45,6 +45,13 @@ retryPods: auto
 deleteWaitingPods: auto
 evictFromFailedGpus: false
 evictOverusingPods: auto
+makeRoom:
+  enabled: false
+  schedule: "*/5 * * * *"
+  maxEvictions: 8
+  timeout: 10m
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
 admissionPolicies:
   confineDriver: true
   checkClaims: true

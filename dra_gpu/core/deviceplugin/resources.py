@@ -165,7 +165,7 @@ class _Health:
     def __init__(self, view: NodeView, grants: _Grants) -> None:
         self._faults, self._grants = view.faults, grants
         gpus = view.inventory.gpus
-        self._withdrawn = {each.gpu for each in view.withdrawals}
+        self._withdrawn = view.withdrawn_from_legacy
         self._tainted = {each.ref for each in view.rule_taints}
         self._without_mps = {gpu.uuid for gpu in gpus if view.lacks_mps(gpu.uuid)}
         self._without_limits = {gpu.uuid for gpu in gpus if view.lacks_limits(gpu.uuid)}

@@ -20,7 +20,7 @@ class Order:
     gpu: str  # a UUID, or a name such as gpu-3 if a person wrote that
     reason: str = ""  # printable
     id: str = ""  # new with each command, so that an answer to an earlier order is not taken for this one's
-    expires: int | None = None  # Unix time. Only a reset has one
+    expires: int | None = None  # Unix time. A cordon has none
 
     @property
     def key(self) -> str:

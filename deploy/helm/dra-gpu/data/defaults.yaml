@@ -16,6 +16,7 @@ mps: {enabled: auto, keepPodSpec: true, resources: {}}
 config: {map: {}, fallbackStrategies: [named, single]}
 evictFromFailedGpus: false
 evictOverusingPods: auto
+makeRoom: {enabled: false, schedule: "*/5 * * * *", maxEvictions: 8, timeout: 10m, resources: {}}
 admissionPolicies: {confineDriver: true, checkClaims: true}
 nvidiaDeviceClasses: auto
 metrics:

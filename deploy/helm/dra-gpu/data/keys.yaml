@@ -8,7 +8,7 @@ effective:
     securityContext, serviceAccount, nameOverride, fullnameOverride, namespaceOverride, global, kubeletPlugin, featureGates,
     consumableShares, nvidiaCDIHookPath, nvidiaDevRoot, migStrategy, gdrcopyEnabled, gdsEnabled, mofedEnabled, devicePlugin,
     gfd, cdi, evictOverusingPods, migManager,
-    runtimeClass, containerd,
+    runtimeClass, containerd, makeRoom,
   ]
   cdi: [nvidiaHookPath]
   config: [map, name, default, fallbackStrategies]

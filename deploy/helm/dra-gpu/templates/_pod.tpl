@@ -22,11 +22,17 @@ enableServiceLinks: false
 {{- end }}
 
 {{/* Takes (list $ values). */}}
-{{- define "dra-gpu.container" -}}
+{{- define "dra-gpu.image" -}}
 {{- $v := last . -}}
 {{- $tag := default (first .).Chart.AppVersion $v.image.tag -}}
 image: {{ printf "%s:%s%s" $v.image.repository $tag (ternary "" (printf "@%s" $v.image.digest) (empty $v.image.digest)) | quote }}
 imagePullPolicy: {{ $v.image.pullPolicy }}
+{{- end }}
+
+{{/* Takes (list $ values). */}}
+{{- define "dra-gpu.container" -}}
+{{- $v := last . -}}
+{{ include "dra-gpu.image" . }}
 securityContext:
   {{- mergeOverwrite (dict "privileged" true "readOnlyRootFilesystem" true "runAsUser" 0) (default dict $v.securityContext) | toYaml | nindent 2 }}
 # The usual path would leave a file in the host's /dev.

@@ -1,6 +1,6 @@
 {{/*
 The start of a policy on dra-gpu's token, with its binding. It ends inside `variables`.
-Takes (dict "root" $ "name" suffix "group" group "resources" list), and optionally "podsAsParams".
+Takes (dict "root" $ "name" suffix "group" group "resources" list), and optionally "podsAsParams" and another "account".
 */}}
 {{- define "dra-gpu.driverPolicy" -}}
 {{- $name := printf "%s-%s" (include "dra-gpu.fullname" .root) .name -}}
@@ -31,7 +31,7 @@ spec:
       - {apiGroups: [{{ quote .group }}], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: {{ toJson .resources }}}
   matchConditions:
     - name: is-the-driver
-      expression: request.userInfo.username == 'system:serviceaccount:{{ include "dra-gpu.namespace" .root }}:{{ include "dra-gpu.serviceAccount" .root }}'
+      expression: request.userInfo.username == 'system:serviceaccount:{{ include "dra-gpu.namespace" .root }}:{{ default (include "dra-gpu.serviceAccount" .root) .account }}'
   variables:
     # The API server puts this in every token that is bound to a pod. No node is called "(none)".
     - name: node
