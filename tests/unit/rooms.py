@@ -78,7 +78,9 @@ class Room:
 
     def grant(self, name, node, resource, *positions):
         (listed,) = (each.devices for each in legacy_resources(self.views[node], self.config) if each.name == resource)
-        grants = tuple(GrantedDevice(d.id, d.ref, resource, sharing=d.sharing) for d in map(listed.__getitem__, positions))
+        grants = tuple(
+            GrantedDevice(d.id, d.ref, resource, sharing=d.sharing) for d in map(listed.__getitem__, positions)
+        )
         self.entries[node][name] = LedgerEntry(name, "legacy", "active", grants, pods=(name,))
 
     def _running(self, name, node, *requests, priority=0, movable=False, owner=None, minute=0, **spec):

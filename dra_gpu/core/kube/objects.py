@@ -97,7 +97,7 @@ def pod_from(pod: Mapping[str, Any]) -> Pod:
         admitted="startTime" in status,
         ending="deletionTimestamp" in metadata or _will_not_run_again(spec, status),
         endless=spec.get("restartPolicy", "Always") == "Always",
-        controller=None if static else _controller(metadata),
+        controller=None if static else controller_of(metadata),
         containers=tuple(_containers(spec, status)),
         starts_without_gpu=_starts_without_gpu(spec),
         priority=spec.get("priority", 0),
@@ -119,7 +119,7 @@ def _starts_without_gpu(spec: Mapping[str, Any]) -> bool:
     return not all(_legacy_counts({"containers": [container]}) for container in first)
 
 
-def _controller(metadata: Mapping[str, Any]) -> Controller | None:
+def controller_of(metadata: Mapping[str, Any]) -> Controller | None:
     owner = next((owner for owner in metadata.get("ownerReferences", ()) if owner.get("controller")), None)
     return owner and Controller(
         f"{owner['apiVersion'].rpartition('/')[0]}/{owner['kind']}", owner["name"], owner["uid"]

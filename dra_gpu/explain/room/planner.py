@@ -39,6 +39,7 @@ class Start(NamedTuple):
     node: str
     tenants: Tenants
     unplaced: Tenants = frozenset()  # these found no place on an earlier try from here, so they do not move
+    prefers_large: bool = False  # of the sets that raise the highest priority no further, the largest join first
 
 
 class Planner:
@@ -112,6 +113,8 @@ class _Attempt:
             starts.sort(key=lambda each: each[0])
             first += starts[:1]
             further += starts[1:]
+            if not self._demand.only_request and len({tenant.size for tenant in going}) > 1:
+                further += [(cost, start._replace(prefers_large=True)) for cost, start in starts]
         return deque(start for group in (first, further) for _, start in sorted(group, key=lambda each: each[0]))
 
     def _try_all(self, starts: deque[Start], nodes: int) -> bool:
@@ -138,7 +141,7 @@ class _Attempt:
                     break
                 options = (rest for tenants in self._blockers[start.node] if (rest := tenants.difference(gone)))
                 allowed = (rest for rest in options if self._may_go(rest.union(gone), unplaced))
-                more = min(allowed, key=lambda rest: self._cost(rest, unplaced), default=None)
+                more = min(allowed, key=lambda rest: self._rank(rest, gone, start), default=None)
             else:
                 return None
             for tenant in sorted(gone, key=lambda each: self._cost([each], unplaced), reverse=True) * (len(gone) > 1):
@@ -151,6 +154,13 @@ class _Attempt:
         finally:
             for tenant in gone:
                 what_if.add(tenant)
+
+    def _rank(self, tenants: Tenants, gone: Sequence[Tenant], start: Start) -> Cost:
+        cost = self._cost(tenants, start.unplaced)
+        if not start.prefers_large:
+            return cost
+        highest = max(cost[0], self._cost(gone, start.unplaced)[0])
+        return highest, -sum(each.size for each in tenants) / sum(len(each.pods) for each in tenants), *cost
 
     def _consider(self, start: Start, victims: Sequence[Tenant]) -> Tenants:
         """Keeps the plan if it is the best so far. Returns the tenants that were to move and found no place."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from dra_gpu.core.kube.objects import pod_from
+from dra_gpu.core.kube.objects import controller_of, pod_from
 from dra_gpu.explain.occupancy import reserved_for, results_on
 from dra_gpu.explain.room.plan import Plan
 from dra_gpu.explain.room.tenants import Tenant, title
@@ -43,8 +43,8 @@ def winners(plan: Plan, pods: Sequence[Json], claims: Sequence[Json], holders: C
 
 def replacements(pods: Iterable[Json], earlier: Collection[str]) -> list[str]:
     """The UID of the controller of each pod that has one and is not among the `earlier` pods."""
-    new = (pod_from(pod) for pod in pods if pod["metadata"]["uid"] not in earlier)
-    return [pod.controller.uid for pod in new if pod.controller]
+    owners = (controller_of(pod["metadata"]) for pod in pods if pod["metadata"]["uid"] not in earlier)
+    return [owner.uid for owner in owners if owner]
 
 
 def _holding(plan: Plan, claims: Sequence[Json], uids: Collection[str]) -> list[Json]:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 
-from dra_gpu.core.kube.objects import pod_from
+from dra_gpu.core.kube.objects import controller_of, pod_from
 from dra_gpu.core.kube.replacement import JOB, why_job_pod_stays
 from dra_gpu.explain.findings import counted, some
 from dra_gpu.explain.nodes import has_labels
@@ -41,7 +41,7 @@ class Rules:
         claims = {name_of(claim) for claim in tenant.claims}
         for pod in tenant.running:
             named = (source.get("resourceClaimName") for source in pod["spec"].get("resourceClaims", ()))
-            if (kept := claims.intersection(named)) and pod_from(pod).controller:
+            if (kept := claims.intersection(named)) and controller_of(pod["metadata"]):
                 return f"names the claim {some(sorted(kept))}, so its replacement would keep the same GPU"
             if len(self._budgets_of(pod)) > 1:
                 return "has several disruption budgets, so Kubernetes refuses to evict it"
@@ -50,7 +50,7 @@ class Rules:
     def why_unmoved(self, tenant: Tenant) -> str | None:
         if not all(map(has_opted_in, tenant.running)):
             return "has not opted in to moving"
-        if not all(pod_from(pod).controller for pod in tenant.running):
+        if not all(controller_of(pod["metadata"]) for pod in tenant.running):
             return "has no controller to replace it"
         if len(tenant.pods) > 1:
             return "shares a claim"
@@ -75,15 +75,11 @@ class Rules:
         """The pods of Jobs that might not survive losing all of these."""
         lost, found = Counter[str](), []
         for pod in (pod for tenant in tenants for pod in tenant.running):
-            if any(owner["kind"] == "Job" for owner in pod["metadata"].get("ownerReferences", ())):
-                known = pod_from(pod)
-                if known.controller and known.controller.kind == JOB:
-                    job = self._jobs.get(uid := known.controller.uid)
-                    if job is None or not (
-                        _ignores_evictions(job) or not why_job_pod_stays(known, _after(job, lost[uid]))
-                    ):
-                        found.append(pod)
-                    lost[uid] += 1
+            if (owner := controller_of(pod["metadata"])) and owner.kind == JOB:
+                job = self._jobs.get(owner.uid)
+                if not (job and _survives(job, pod, lost[owner.uid])):
+                    found.append(pod)
+                lost[owner.uid] += 1
         return found
 
     def _budgets_of(self, pod: Json) -> list[Json]:
@@ -111,9 +107,10 @@ def _is_charged(budget: Json, pod: Json) -> bool:
     return not (is_met or budget["spec"].get("unhealthyPodEvictionPolicy") == "AlwaysAllow")
 
 
-def _after(job: Json, lost: int) -> Json:
+def _survives(job: Json, pod: Json, already_lost: int) -> bool:
     status = job.get("status", {})
-    return job | {"status": status | {"failed": status.get("failed", 0) + lost}}
+    later = job | {"status": status | {"failed": status.get("failed", 0) + already_lost}}
+    return _ignores_evictions(job) or not why_job_pod_stays(pod_from(pod), later)
 
 
 def _ignores_evictions(job: Json) -> bool:
