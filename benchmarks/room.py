@@ -4,6 +4,7 @@ Run `python -m benchmarks.room`. The time to read those objects comes on top; `b
 command. Exits with 1 if a plan takes more than 10 s of CPU time.
 """
 
+import gc
 import os
 import random
 import sys
@@ -84,6 +85,7 @@ def main() -> int:
     print("| 1,000 nodes | Result | CPU seconds | Seconds |\n|---|---|---|---|")
     slowest = 0.0
     for label, (build, answer) in CASES.items():
+        gc.collect()
         with rare_collections():
             room = build()
             snapshot = room.snapshot()

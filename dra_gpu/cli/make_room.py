@@ -75,6 +75,7 @@ class RoomMaker:
     _seconds: float
     _evictions_left: float
     _known: tuple[Planner, Snapshot] | None = None  # until a run changes the cluster
+    _last_run: Run | None = None
     _has_planned: bool = False
 
     def for_one(self) -> None:
@@ -104,6 +105,8 @@ class RoomMaker:
 
     def _cluster(self) -> tuple[Planner, Snapshot]:
         if self._known is None:
+            if self._last_run:
+                self._last_run.hold.wait_until_offered()
             snapshot = self._reader.for_room(self._pods)
             self._known = Planner(WhatIf(snapshot)), snapshot
         return self._known
@@ -126,7 +129,8 @@ class RoomMaker:
         return None
 
     def _carry_out(self, plan: Plan) -> None:
-        self._known, run = None, Run(self._client, self._reader, plan, self._evictions_left, say, time)
+        run = Run(self._client, self._reader, plan, self._evictions_left, say, time)
+        self._known, self._last_run = None, run
         try:
             run.apply(self._seconds)
         finally:

@@ -50,6 +50,10 @@ class Device:
     reasons: tuple[str, ...] = ()  # why it is withdrawn, if dra-gpu has described it
     is_guessed: bool = False  # an earlier release says little about a withdrawn GPU, so `entry` lacks attributes
     report: Json = field(default_factory=dict)  # of its GPU, from the Node's status annotation
+    gpu: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.gpu = _gpu_of(self.name)
 
     @property
     def name(self) -> str:
@@ -67,11 +71,6 @@ class Device:
     def users(self) -> list[Holder]:
         return [holder for holder in self.holders if not holder.admin]
 
-    @functools.cached_property
-    def gpu(self) -> str:
-        found = re.match(r"gpu-[0-9]+", self.name)
-        return found[0] if found else self.name
-
     @functools.cached_property  # the search reads it at every step
     def consumes(self) -> dict[CounterKey, Amount]:
         return {
@@ -88,6 +87,12 @@ class Device:
     def value(self, name: str, section: str = "attributes") -> Any:
         found = self.typed(name, section)
         return found.get("value", next(iter(found.values()), None))
+
+
+@functools.lru_cache(maxsize=4096)  # every node has the same names
+def _gpu_of(device_name: str) -> str:
+    found = re.match(r"gpu-[0-9]+", device_name)
+    return found[0] if found else device_name
 
 
 def stored_selector(expression: str) -> Selector | str:

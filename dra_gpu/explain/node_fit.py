@@ -169,7 +169,8 @@ class NodeFit:
     def _avoided_domains(self) -> dict[str, dict[str | None, Json]]:
         """By topology key and value, a pod that this one avoids or is avoided by."""
         found: dict[str, dict[str | None, Json]] = defaultdict(dict)
-        for node, pod in self._neighbours():
+        avoids_some = _terms(self._spec, "podAntiAffinity")
+        for node, pod in self._neighbours() if avoids_some else self._snapshot.pods_with_anti_affinity:
             for owner, other in (self._pod, pod), (pod, self._pod):
                 for term in _terms(owner["spec"], "podAntiAffinity"):
                     domain = self._label(node, term["topologyKey"])

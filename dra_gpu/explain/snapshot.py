@@ -126,6 +126,12 @@ class Snapshot:
         return _by_node(pod for pod in pods if pod.get("status", {}).get("phase") not in ("Succeeded", "Failed"))
 
     @functools.cached_property
+    def pods_with_anti_affinity(self) -> list[tuple[str, Json]]:
+        """Each with its node."""
+        pods = ((node, pod) for node, pods in self.pods_by_node.items() for pod in pods)
+        return [(node, pod) for node, pod in pods if "podAntiAffinity" in pod["spec"].get("affinity", {})]
+
+    @functools.cached_property
     def claims_by_key(self) -> dict[tuple[str, str, str], Json]:
         """The claims and templates that the cluster has."""
         stored = (*self.all("ResourceClaim"), *self.all("ResourceClaimTemplate"))

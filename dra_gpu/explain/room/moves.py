@@ -1,7 +1,7 @@
 """Whether the replacements of some pods would all find a place, without the GPUs that are kept for the pending pod."""
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from dra_gpu.core.withdrawal import GPU_KEPT
 from dra_gpu.explain.nodes import untolerated
@@ -20,18 +20,20 @@ class Destinations:
     def __init__(self, what_if: WhatIf) -> None:
         self._what_if = what_if
         self._demands = weakref.WeakKeyDictionary[Tenant, Demand]()
-        self._with_devices: dict[str, list[str]] = {}
+        self._on_trial: list[Tenant] = []
+        # By signature: the nodes that were found to have its devices, and those not looked at yet.
+        self._nodes: dict[str, tuple[list[str], Iterator[str]]] = {}
 
     def forget(self) -> None:
         """Call it when tenants have come or gone for good."""
-        self._with_devices = {}
+        self._nodes = {}
 
     def why_nowhere(self, tenant: Tenant) -> str | None:
         """A quick test, by devices alone."""
         demand = self._demand(tenant)
         if not all(untolerated([KEPT_TAINT], request.tolerations) for request in demand.requests):
             return "tolerates the taint on kept GPUs, so its replacement could come back"
-        return None if not demand.workload.missing and self._nodes_for(demand) else "would fit nowhere else"
+        return None if not demand.workload.missing and any(self._nodes_for(demand)) else "would fit nowhere else"
 
     def moves(self, tenants: Sequence[Tenant], kept: Spot) -> list[Move] | None:
         """The scheduler takes the first free device for each, so they must fit with the largest first, and last."""
@@ -41,16 +43,16 @@ class Destinations:
         return None if is_mixed and self._in_turn(largest_first[::-1], kept) is None else moves
 
     def _in_turn(self, tenants: Sequence[Tenant], kept: Spot) -> list[Move] | None:
-        moves, settled = [], []
+        moves = []
         try:
             for tenant in tenants:
                 if (spot := self._first_spot(demand := self._demand(tenant), kept.node, kept.gpus)) is None:
                     return None
                 moves.append(Move(tenant, demand, spot))
-                settled.append(self._what_if.settle(demand, spot))
+                self._on_trial.append(self._what_if.settle(demand, spot))
         finally:
-            for replacement in settled:
-                self._what_if.remove(replacement)
+            while self._on_trial:
+                self._what_if.remove(self._on_trial.pop())
         return moves
 
     def _first_spot(self, demand: Demand, kept_node: str, kept_gpus: Collection[str]) -> Spot | None:
@@ -62,10 +64,14 @@ class Destinations:
                 return spot
         return None
 
-    def _nodes_for(self, demand: Demand) -> list[str]:
-        if demand.signature not in self._with_devices:
-            self._with_devices[demand.signature] = [n for n in self._what_if.nodes if self._what_if.fit(demand, n)]
-        return self._with_devices[demand.signature]
+    def _nodes_for(self, demand: Demand) -> Iterator[str]:
+        """A node where trial replacements stand counts anyway, because they are taken out again."""
+        found, unseen = self._nodes.setdefault(demand.signature, ([], iter(self._what_if.nodes)))
+        yield from found
+        for node in unseen:
+            if any(tenant.node == node for tenant in self._on_trial) or self._what_if.fit(demand, node):
+                found.append(node)
+                yield node
 
     def _demand(self, tenant: Tenant) -> Demand:
         if tenant not in self._demands:

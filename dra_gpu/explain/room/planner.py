@@ -23,7 +23,7 @@ from dra_gpu.explain.room.what_if import Spot, WhatIf
 from dra_gpu.explain.search import BUDGET, Budget, BudgetExhausted
 
 # Every node's cheapest start is tried, and so many more: the first number if there is a plan by then, else the second.
-FURTHER_STARTS, LAST_STARTS = 300, 2000
+FURTHER_STARTS, LAST_STARTS = 200, 500
 Step = Literal["move", "preempt", "wait"]
 Tenants = frozenset[Tenant]
 
@@ -85,7 +85,7 @@ class _Attempt:
                     full.append(node)
                 elif not self._is_obstructed(spot):
                     return NoPlan("needless", [node])
-            is_complete = self._try_all(self._starts(full), len(full))
+            is_complete = self._try_all(*self._starts(full))
         except BudgetExhausted:
             is_complete = False
         if self._best:
@@ -95,7 +95,8 @@ class _Attempt:
             return NoPlan("not-gpu", [*self._obstacles])
         return NoPlan("blocked" if is_complete else "unknown", [*self._obstacles, *reasons])
 
-    def _starts(self, nodes: Iterable[str]) -> deque[Start]:
+    def _starts(self, nodes: Iterable[str]) -> list[deque[Start]]:
+        """Each node's cheapest, and the others."""
         first, further = list[tuple[Cost, Start]](), list[tuple[Cost, Start]]()
         for node in nodes:
             blockers = self._what_if.blockers(self._demand, node, self._barred)
@@ -115,18 +116,18 @@ class _Attempt:
             further += starts[1:]
             if not self._demand.only_request and len({tenant.size for tenant in going}) > 1:
                 further += [(cost, start._replace(prefers_large=True)) for cost, start in starts]
-        return deque(start for group in (first, further) for _, start in sorted(group, key=lambda each: each[0]))
+        return [deque(start for _, start in sorted(group, key=lambda each: each[0])) for group in (first, further)]
 
-    def _try_all(self, starts: deque[Start], nodes: int) -> bool:
+    def _try_all(self, first: deque[Start], further: deque[Start]) -> bool:
         """False if some had to be left untried."""
-        tries = 0
-        while starts and tries < nodes + (FURTHER_STARTS if self._best else LAST_STARTS):
-            start = starts.popleft()
+        tries = -len(first)
+        while (first or further) and tries < (FURTHER_STARTS if self._best else LAST_STARTS):
+            start = (first or further).popleft()
             if self._may_go(start.tenants, start.unplaced) and self._is_cheaper(start.tenants, start.unplaced):
                 tries += 1
                 if (victims := self._grow(start)) and (unplaced := self._consider(start, victims)):
-                    starts.append(start._replace(unplaced=start.unplaced | unplaced))
-        return not starts
+                    further.appendleft(start._replace(unplaced=start.unplaced | unplaced))
+        return not (first or further)
 
     def _grow(self, start: Start) -> list[Tenant] | None:
         """The tenants that must leave, or None if those that may are not enough."""

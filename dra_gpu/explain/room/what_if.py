@@ -37,11 +37,13 @@ class WhatIf:
     def __init__(self, snapshot: Snapshot, own_order: str | None = None) -> None:
         self.snapshot = copy.copy(snapshot)
         self.snapshot.pods_by_node = defaultdict(list, {node: [*pods] for node, pods in snapshot.pods_by_node.items()})
+        self.snapshot.pods_with_anti_affinity = snapshot.pods_with_anti_affinity  # even while they are taken out
         self.index = DeviceIndex(self.snapshot)
         self.offers, self.budget = Offers(self.index, own_order), Budget()
         self.nodes = [name for name in sorted(snapshot.nodes) if not snapshot.presence(name).is_down]
+        # Both are by node and GPU.
         self._on_gpu: dict[str, dict[str, list[Tenant]]] = defaultdict(lambda: defaultdict(list))
-        self._legacy: dict[str, list[tuple[Part, int]]] = defaultdict(list)
+        self._legacy: dict[str, dict[str, list[tuple[Part, int]]]] = defaultdict(lambda: defaultdict(list))
         # The index leaves out the holders of devices that are off offer, so all are put in afresh.
         self.index.spent = defaultdict(int)
         for device in self.index.devices:
@@ -63,7 +65,8 @@ class WhatIf:
             device.holders.append(holder)
         for gpu in tenant.gpus:
             self._on_gpu[tenant.node][gpu].append(tenant)
-        self._legacy[tenant.node] += tenant.parts
+        for part, count in tenant.parts:
+            self._legacy[tenant.node][part.gpu].append((part, count))
 
     def remove(self, tenant: Tenant) -> None:
         pods, gone = self.snapshot.pods_by_node[tenant.node], set(map(id, tenant.pods))
@@ -73,8 +76,8 @@ class WhatIf:
             self._charge(device, -1)
         for gpu in tenant.gpus:
             self._on_gpu[tenant.node][gpu].remove(tenant)
-        for part in tenant.parts:
-            self._legacy[tenant.node].remove(part)
+        for part, count in tenant.parts:
+            self._legacy[tenant.node][part.gpu].remove((part, count))
 
     def _charge(self, device: Device, sign: int) -> None:
         """A device consumes its counters once, however many hold it."""
@@ -123,16 +126,22 @@ class WhatIf:
         for request in demand.requests:
             if len(candidates[request]) < (request.count or len(self.offers.usable(request, node))):
                 candidates[request] = []
+        if demand.requests and not any(candidates.values()):
+            return None
         return Search(self.index, candidates, self.budget).place(demand.claims)
 
     def _free(self, request: Request, node: str, barred: Collection[str]) -> Iterator[Device]:
         legacy, spent, counters = self._legacy[node], self.index.spent, self.index.counters
         for device in self.offers.usable(request, node):
+            if device.gpu in barred:
+                continue
             if device.holders:
                 is_free = capacity.has_capacity_for(request, device) if device.shared else request.admin
             else:
                 is_free = all(spent[key] + cost <= counters.get(key, 0) for key, cost in device.consumes.items())
-            if is_free and device.gpu not in barred and not any(part_of(device).overlaps(part) for part, _ in legacy):
+            if is_free and not (
+                (parts := legacy.get(device.gpu)) and any(part_of(device).overlaps(p) for p, _ in parts)
+            ):
                 yield device
 
     def _parts(
@@ -157,7 +166,7 @@ class WhatIf:
         return parts
 
     def _ids_in_use(self, node: str, part: Part) -> int:
-        return sum(count for other, count in self._legacy[node] if other == part)
+        return sum(count for other, count in self._legacy[node][part.gpu] if other == part)
 
     def _arriving(self, resource: str, node: str) -> int:
         """The scheduler also counts the legacy pods that are bound and have no devices yet."""

@@ -13,6 +13,7 @@ from dra_gpu.kube.orders import GpuNode, NamedGpu, read_node, write_orders
 from dra_gpu.reconcile import Clock
 
 RENEW_AFTER_SECONDS = LEASE_SECONDS / 3
+RETURN_SECONDS = 10.0  # dra-gpu needs one
 MOST_CONFLICTS = 10  # dra-gpu and kubelet write to the Node too
 
 
@@ -82,6 +83,13 @@ class Hold:
             self._verbs = {}
             self._write(lambda: None)
             self._expires = None
+
+    def wait_until_offered(self) -> None:
+        """After a release, so that the next plan does not take the GPUs for withdrawn."""
+        deadline = self._clock.monotonic() + RETURN_SECONDS
+        while any(self._answers(gpu, own=True) for gpu in self.gpus) and self._clock.monotonic() < deadline:
+            self._clock.sleep(POLL_SECONDS)
+            self.look()
 
     def _write(self, check: Callable[[], None]) -> None:
         """The check holds for the very Node that is changed. Orders that have run out are cleared away."""

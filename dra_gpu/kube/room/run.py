@@ -52,18 +52,18 @@ class Run:
 
     def __post_init__(self) -> None:
         self._pod, spot = self._plan.demand.workload.pod, self._plan.spot
-        self._hold = Hold(self._client, spot.node, spot.gpus, self._pod["metadata"]["uid"], self._clock)
+        self.hold = Hold(self._client, spot.node, spot.gpus, self._pod["metadata"]["uid"], self._clock)
 
     def apply(self, seconds: float) -> None:
         """Returns once the pod and all moved pods run."""
         self._deadline = self._clock.monotonic() + seconds
         try:
             self._require_evictable()
-            self._hold.take()
-            self._say(f"keeping {', '.join(gpu.name for gpu in self._hold.gpus)} of {self._hold.node.name}")
+            self.hold.take()
+            self._say(f"keeping {', '.join(gpu.name for gpu in self.hold.gpus)} of {self.hold.node.name}")
             self._clock.sleep(QUIET_SECONDS)
             snapshot = self._plan_again()
-            self._handover = Handover(self._client, self._reader, snapshot, self._plan.spot, self._hold)
+            self._handover = Handover(self._client, self._reader, snapshot, self._plan.spot, self.hold)
             self._handover.rehearse(self._pod)
             self._require_evictable()
             self._make_room(self._handover)
@@ -76,8 +76,8 @@ class Run:
     def _plan_again(self) -> Snapshot:
         """Only now can the GPUs' holders no longer grow in number."""
         snapshot = self._reader.for_room([self._pod])
-        require_no_other_run(snapshot.all("Node"), self._pod["metadata"]["uid"], self._clock.time(), self._hold.id)
-        planner = Planner(WhatIf(snapshot, self._hold.id))
+        require_no_other_run(snapshot.all("Node"), self._pod["metadata"]["uid"], self._clock.time(), self.hold.id)
+        planner = Planner(WhatIf(snapshot, self.hold.id))
         found = plan_for(planner, snapshot, self._unchanged_pod(), self._most_evictions, self._plan.spot)
         if isinstance(found, NoPlan):
             raise TemporaryError(f"things have changed since the plan was made, and {refusal(self._pod, found)}")
@@ -103,7 +103,7 @@ class Run:
             raise TemporaryError(f"room was made, but the pod was not placed. {self._why_unbound()}") from error
         self._wait(self._start)
         self._say(f"pod {title(self._pod)} runs on {self._pod['spec']['nodeName']}")
-        self._hold.release()
+        self.hold.release()
         self._wait(lambda: self._unmoved("to run", _has_started))
         for move in plan.moves:
             self._say(f"pod {move.tenant} has a replacement that runs")
@@ -119,9 +119,9 @@ class Run:
             self._wait(functools.partial(self._try_eviction, pod), pause=RETRY_SECONDS)
 
     def _try_eviction(self, pod: Json) -> Sequence[str]:
-        self._hold.renew()
+        self.hold.renew()
         self._unchanged_pod()
-        if late := self._hold.unconfirmed:
+        if late := self.hold.unconfirmed:
             return [f"dra-gpu to confirm that it still keeps {late[0].name}"]
         if why := try_eviction(self._client, pod_from(pod)):
             if not self.evicted:
@@ -133,27 +133,27 @@ class Run:
 
     def _while_pending(self, step: Callable[[], Sequence[str]]) -> Sequence[str]:
         """A pod that has found a place by itself needs no more waiting."""
-        self._hold.renew()
+        self.hold.renew()
         return [] if _is_bound(self._current_pod()) else step()
 
     def _holders(self) -> Sequence[str]:
         pods, claims = self._reader.pods_and_claims(self._plan.spot.node)
         if who := intruder(self._plan, claims):
             raise TemporaryError(f"{who} has taken one of the GPUs that were kept for the pod.")
-        late = (f"dra-gpu to confirm that it still keeps {gpu.name}" for gpu in self._hold.unconfirmed)
-        return [*awaited(self._plan, pods, claims, self._hold.holders), *late]
+        late = (f"dra-gpu to confirm that it still keeps {gpu.name}" for gpu in self.hold.unconfirmed)
+        return [*awaited(self._plan, pods, claims, self.hold.holders), *late]
 
     def _bind(self, handover: Handover) -> Sequence[str]:
         if _is_bound(pod := self._current_pod()):
             return []
-        if not self._hold.is_released:
-            self._hold.renew()
+        if not self.hold.is_released:
+            self.hold.renew()
         handover.advance(pod)
         return [f"the scheduler to place pod {title(pod)}"]
 
     def _why_unbound(self) -> str:
         pods, claims = self._reader.pods_and_claims(self._plan.spot.node)
-        if others := winners(self._plan, pods, claims, self._hold.holders):
+        if others := winners(self._plan, pods, claims, self.hold.holders):
             return f"The scheduler gave the freed GPUs to {some(others)} instead."
         return f"The scheduler last said: {sentence(pod_causes.scheduler_message(self._pod))}"
 
@@ -162,10 +162,10 @@ class Run:
         pod = self._current_pod()
         if pod["status"]["phase"] == "Failed" and not _has_started(pod):
             raise TemporaryError(f"the pod was placed, but failed: {pod['status'].get('message', 'see its Events')}")
-        if not self._hold.is_released:
-            self._hold.look()  # without a renewal, because the rest is up to kubelet
-            if pod["metadata"]["uid"] in self._hold.holders or pod["spec"]["nodeName"] != self._hold.node.name:
-                self._hold.release()
+        if not self.hold.is_released:
+            self.hold.look()  # without a renewal, because the rest is up to kubelet
+            if pod["metadata"]["uid"] in self.hold.holders or pod["spec"]["nodeName"] != self.hold.node.name:
+                self.hold.release()
         return [] if _has_started(pod) else [f"pod {title(pod)} to start"]
 
     def _unmoved(self, goal: str, is_done: Callable[[Json], bool]) -> Sequence[str]:
@@ -218,7 +218,7 @@ class Run:
             if self._handover and not _is_bound(self._pod):
                 with contextlib.suppress(ApiError):  # the scheduler has changed it, or the next step fails too
                     self._handover.undo(self._reader.current(key_of(self._pod)))
-            self._hold.release()
+            self.hold.release()
         except DraGpuError as error:
             self._say(f"the GPUs will be offered again within {LEASE_SECONDS} s, as they cannot be now: {error}")
 
