@@ -225,11 +225,11 @@ def merged(base, changes):
     return base | changes | {key: merged(base[key], changes[key]) for key in both}
 
 
-def token_for(api, pod=None):
+def token_for(api, pod=None, account=RELEASE):
     """A token of the chart's service account, bound to the pod as kubelet would have it."""
     bound_to = pod and {"apiVersion": "v1", "kind": "Pod", "name": pod["metadata"]["name"]}
     request = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {"boundObjectRef": bound_to}}
-    reply = api.request("POST", f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{RELEASE}/token", request)
+    reply = api.request("POST", f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{account}/token", request)
     return json.loads(reply)["status"]["token"]
 
 

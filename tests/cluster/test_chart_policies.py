@@ -1,5 +1,6 @@
 """The chart's RBAC and admission policies, against the real API server. dra-gpu does not run."""
 
+import contextlib
 import copy
 import json
 from functools import partial
@@ -291,6 +292,55 @@ def test_by_default_the_token_has_only_the_documented_rights(cluster, namespace,
         "resourceclaims": ["get"],
         "resourceslices": ["create", "delete", "list", "update", "watch"],
     }
+
+
+def test_make_rooms_token_may_write_only_what_a_run_needs(cluster, namespace, install):
+    install({"makeRoom": {"enabled": True, "schedule": "0 0 31 2 *"}})
+    api, node, space = cluster.api, cluster.node_name, namespace.name
+    room = api.with_token(token_for(api, account=f"{RELEASE}-make-room"))
+    namespace.create(manifests.claim("free"), manifests.claim("used"), manifests.pod("plain", nodeName=OTHER))
+    namespace.create(manifests.legacy_pod("gpu", nodeName=OTHER), manifests.pod("pending", nodeSelector={"no": "node"}))
+
+    def allocated(**fields):
+        result = {"request": "gpu", "driver": manifests.GPU, "pool": node, "device": "gpu-0"} | fields
+        return {"allocation": {"devices": {"results": [result]}}}
+
+    user = {"resource": "pods", "name": "gpu", "uid": namespace.pod("gpu")["metadata"]["uid"]}
+    api.patch("resourceclaims/status", "used", {"status": allocated() | {"reservedFor": [user]}}, space)
+    cases = [
+        ("nodes", node, {"metadata": {"annotations": {"keep.gpu.nvidia.com/GPU-0": "{}"}}}, ""),
+        ("nodes", node, {"metadata": {"annotations": {"keep-for-legacy.gpu.nvidia.com/GPU-0": "{}"}}}, ""),
+        ("nodes", node, {"metadata": {"annotations": {"cordon.gpu.nvidia.com/GPU-0": ""}}}, "only the orders"),
+        ("nodes", node, {"metadata": {"annotations": {"reset.gpu.nvidia.com/GPU-0": ""}}}, "only the orders"),
+        ("nodes", node, {"metadata": {"labels": {"tier": "trusted"}}}, "only the orders"),
+        ("nodes", node, {"spec": {"unschedulable": True}}, "only the orders"),
+        ("pods/status", "pending", {"status": {"nominatedNodeName": node}}, ""),
+        ("pods/status", "pending", {"status": {"phase": "Failed"}}, "only the nominated node"),
+        ("pods/status", "pending", {"metadata": {"labels": {"app": "web"}}}, "only the nominated node"),
+        ("pods", "pending", {"metadata": {"labels": {"app": "web"}}}, "cannot patch"),
+        ("resourceclaims", "free", {"metadata": {"finalizers": ["resource.kubernetes.io/delete-protection"]}}, ""),
+        ("resourceclaims", "free", {"metadata": {"finalizers": ["example.com/stay"]}}, "Kubernetes' finalizer"),
+        ("resourceclaims/status", "free", {"status": allocated()}, ""),
+        ("resourceclaims/status", "free", {"status": allocated() | {"reservedFor": [user]}}, "only change the alloc"),
+        ("resourceclaims/status", "free", {"status": allocated(driver="nic.example.com")}, "only devices of"),
+        ("resourceclaims/status", "used", {"status": {"allocation": None, "reservedFor": None}}, "that a pod uses"),
+    ]
+
+    def wrong():
+        answers = (
+            (refusal(room.patch, kind, name, change, space, dryRun="All"), why) for kind, name, change, why in cases
+        )
+        evictions = {"gpu": "", "plain": "only pods that have a claim"}
+        answers = [
+            *answers,
+            *((refusal(evict, room, namespace, n, "?dryRun=All"), why) for n, why in evictions.items()),
+        ]
+        return [(answer, why) for answer, why in answers if why not in answer or (answer and not why)]
+
+    with contextlib.suppress(AssertionError):
+        wait_for(lambda: not wrong(), "the policies", seconds=20, every=0.3)
+    assert wrong() == []
+    assert "cannot list" in refusal(room.items, "secrets", space)
 
 
 def test_another_charts_device_classes_are_left_alone_or_adopted(cluster, install):

@@ -156,6 +156,7 @@ def test_the_install_page_lists_exactly_the_values_of_the_schema():
         ("serviceAccount: {create: false}", "serviceAccount.name"),
         ("resources: {gpus: {enabled: false}}", "resources.gpus.enabled"),
         ("{deleteWaitingPods: true, admissionPolicies: {confineDriver: false}}", "deleteWaitingPods needs"),
+        ("{makeRoom: {enabled: true}, admissionPolicies: {confineDriver: false}}", "makeRoom.enabled needs"),
         ("{retryPods: true, admissionPolicies: {confineDriver: false}}", "retryPods needs"),
         ("{evictFromFailedGpus: true, admissionPolicies: {confineDriver: false}}", "evictFromFailedGpus needs"),
         (

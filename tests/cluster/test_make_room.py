@@ -4,14 +4,16 @@ import re
 
 import pytest
 
-from dra_gpu.core.kube.keep import keep_orders
+from dra_gpu.core.kube.keep import LEASE_SECONDS, keep_orders
 from dra_gpu.explain.room.rules import MOVABLE
 from tests.cluster import fake_nodes
-from tests.cluster.manifests import MIG, claim_pod, deployment, legacy_pod, pod, request, template
+from tests.cluster.chart import NAMESPACE, RELEASE
+from tests.cluster.manifests import MIG, claim_pod, deployment, legacy_pod, opaque, pod, request, template
 from tests.cluster.races import pods_named
 from tests.cluster.test_maintenance import budget, containers, gpu, wait_containers
 from tests.waiting import wait_for
 
+pytest_plugins = ["tests.cluster.chart"]
 TWO_NODES = pytest.mark.cluster(nodes=2)
 URGENT = {"priorityClassName": "urgent"}
 
@@ -135,3 +137,64 @@ def test_a_whole_gpu_claim_runs_once_scattered_partitions_have_moved(start_drive
     # Kubernetes frees a claim that make-room has allocated like any other.
     namespace.delete("whole")
     wait_for(lambda: len(namespace.items("resourceclaims")) == len(node.ledger_entries()) == 3, "the claim to go")
+
+
+@pytest.mark.long
+def test_the_charts_cronjob_makes_room_with_its_own_rights(install_chart, cluster, node, namespace, urgent):
+    install_chart("h100:3", values={"makeRoom": {"enabled": True, "schedule": "0 0 31 2 *", "maxEvictions": 2}})
+    node.wait_allocatable(3)
+    namespace.run(legacy_pod("legacy"))
+    wait_for(lambda: len(node.offered()) == 2, "the legacy pod's GPU to leave the slices")
+    namespace.run(claim_pod("claim-1")), namespace.run(claim_pod("claim-2"))
+    node.wait_allocatable(1)
+    sharing = {"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}}
+    config = opaque({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", "sharing": sharing})
+    namespace.wait_pending(namespace.create(claim_pod("big", request(count=3), **URGENT)))
+
+    def run_job(name):
+        cluster.run("kubectl", "create", "job", "-n", NAMESPACE, name, f"--from=cronjob/{RELEASE}-make-room")
+        try:
+            status = wait_for(
+                lambda: (found := cluster.api.get("jobs", name, NAMESPACE)["status"]).get("conditions") and found,
+                "it",
+                180,
+            )
+            printed = cluster.run("kubectl", "logs", "-n", NAMESPACE, f"job/{name}").stdout
+        finally:
+            cluster.api.delete("jobs", name, NAMESPACE)
+        assert status.get("succeeded"), printed
+        return printed
+
+    assert "It would take 3 evictions, and the limit leaves 2." in run_job("too-many")
+    assert len(containers(namespace)) == 3
+    namespace.delete("big", "legacy")
+    namespace.run(claim_pod("claim-3"))
+    node.wait_allocatable(0)
+    namespace.wait_pending(namespace.create(claim_pod("new-style", config=[config], **URGENT)))
+    namespace.wait_pending(namespace.create(legacy_pod("old-style", **URGENT)))
+    assert len(evicted(run_job("two"))) == 2
+    assert len({*namespace.gpus_in("new-style"), *namespace.gpus_in("old-style")}) == 2 and not kept(node)
+    (claim,) = (each for each in namespace.items("resourceclaims") if each["metadata"]["name"].startswith("new-style"))
+    assert [each["opaque"] for each in claim["status"]["allocation"]["devices"]["config"]] == [config["opaque"]]
+
+
+@pytest.mark.long
+def test_the_gpus_of_a_killed_run_come_back_by_themselves(start_driver, cluster, node, namespace, urgent):
+    start_driver("h100:2")
+    node.wait_allocatable(2)
+    namespace.run(claim_pod("slow", script="sleep 999", terminationGracePeriodSeconds=999))
+    namespace.wait_pending(namespace.create(claim_pod("big", request(count=2), **URGENT)))
+    run = cluster.process("make-room", "kubectl-gpu", "make-room", "-n", namespace.name, "big", "--apply")
+    run.start()
+    try:
+        wait_for(lambda: evicted(run.log()), "the eviction")
+    finally:
+        run.kill()
+    try:
+        assert (node.offered(), node.allocatable()) == ({}, 0)
+        namespace.create(legacy_pod("small"))
+        wait_for(lambda: namespace.pod("small")["spec"].get("nodeName"), "the orders to end", LEASE_SECONDS + 20)
+        assert len(namespace.gpus_in(namespace.wait_running("small"))) == 1
+    finally:
+        annotations = dict.fromkeys(order.key for order in kept(node))
+        cluster.api.patch("nodes", node.name, {"metadata": {"annotations": annotations}})

@@ -127,8 +127,10 @@ class Room:
         return [node, *slice_objects(desired_slices(view, self.features, name))]
 
     def objects(self):
-        nodes = (each for name in self.nodes for each in self.published(name))
-        return [*nodes, *self.pods.values(), *self.claims.values(), *self.others]
+        return [*(each for name in self.nodes for each in self.published(name)), *self.stored()]
+
+    def stored(self):
+        return [*self.pods.values(), *self.claims.values(), *self.others]
 
     def snapshot(self):
         snapshot = Snapshot.of(self.objects())

@@ -4,12 +4,14 @@ import copy
 import json
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
 
 from dra_gpu.cli import kubectl, make_room
 from dra_gpu.core.errors import DraGpuError, InputError
+from dra_gpu.core.gpu.inventory import Fault
 from dra_gpu.core.kube.keep import KEEP, KEEP_FOR_LEGACY, LEASE_SECONDS, keep_orders, seconds_left, withdrawal_for
 from dra_gpu.core.kube.orders import CORDON, Order
 from dra_gpu.core.resourceslice.device_classes import class_specs
@@ -81,7 +83,8 @@ class Played(FakeClock):
 
     def _objects(self, kind):
         classes = [{"kind": "DeviceClass", "metadata": {"name": n}, "spec": spec} for n, spec in class_specs().items()]
-        found = [each for each in (*self.room.objects(), *classes) if each["kind"] == kind]
+        stored = self.room.objects() if kind in ("Node", "ResourceSlice") else self.room.stored()
+        found = [each for each in (*stored, *classes) if each["kind"] == kind]
         for each in found:
             each["metadata"].setdefault("uid", each["metadata"]["name"])
             each["metadata"]["resourceVersion"] = str(self.version)
@@ -268,6 +271,14 @@ def test_an_administrators_cordon_ends_the_run_and_stays(cluster):
     assert cluster.run("target", "--apply").endswith("somebody has cordoned a/gpu-1.\n2 pods had been evicted.")
     assert not cluster.orders() and cluster.room.nodes["a"]["metadata"]["annotations"][cordon.key] == cordon.value
     assert not cluster.room.claims["target"]["status"]
+
+
+def test_a_gpu_that_fails_meanwhile_is_not_handed_over(cluster):
+    views, fault = cluster.room.views, Fault("GPU-0", "xid", "It fell off the bus.", failed=True)
+    cluster.exit_seconds["claim"] = 50
+    cluster.after(20, lambda: views.update(a=replace(views["a"], faults=(fault,))))
+    assert "a/gpu-0 has gone off offer: It fell off the bus." in cluster.run("target", "--apply")
+    assert not cluster.room.claims["target"]["status"] and not cluster.orders()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

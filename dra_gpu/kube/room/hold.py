@@ -7,6 +7,7 @@ from dataclasses import replace
 from dra_gpu.core.errors import TemporaryError
 from dra_gpu.core.kube.keep import KEEP, KEEP_FOR_LEGACY, KINDS, LEASE_SECONDS, keep_orders, seconds_left
 from dra_gpu.core.kube.orders import CORDON, Order
+from dra_gpu.explain.findings import sentence
 from dra_gpu.kube.client import ApiError, Client, Json
 from dra_gpu.kube.cordons import ANSWER_SECONDS, POLL_SECONDS, names
 from dra_gpu.kube.orders import GpuNode, NamedGpu, read_node, write_orders
@@ -35,6 +36,7 @@ class Hold:
         self.node, self.id = read_node(client, node_name), secrets.token_hex(8)
         self.gpus = [self.node.gpu(name) for name in gpus]
         self._verbs = dict.fromkeys(self.gpus, KEEP)
+        self._known_troubles = {gpu: self._troubles(gpu) for gpu in self.gpus}  # a plan avoids what they concern
         self._expires: int | None = None  # None unless the Node may have orders of ours
 
     def take(self) -> None:
@@ -53,7 +55,7 @@ class Hold:
     @property
     def unconfirmed(self) -> list[NamedGpu]:
         """As of the last look."""
-        return [gpu for gpu in self.gpus if not any(each.get("settled") for each in self._answers(gpu, own=True))]
+        return [gpu for gpu in self.gpus if not any(each.get("settled") for each in self._answers(gpu))]
 
     @property
     def holders(self) -> set[str]:
@@ -87,7 +89,7 @@ class Hold:
     def wait_until_offered(self) -> None:
         """After a release, so that the next plan does not take the GPUs for withdrawn."""
         deadline = self._clock.monotonic() + RETURN_SECONDS
-        while any(self._answers(gpu, own=True) for gpu in self.gpus) and self._clock.monotonic() < deadline:
+        while any(self._answers(gpu) for gpu in self.gpus) and self._clock.monotonic() < deadline:
             self._clock.sleep(POLL_SECONDS)
             self.look()
 
@@ -115,10 +117,8 @@ class Hold:
     def _orders(self, gpu: NamedGpu) -> list[Order]:
         return [order for verb in (KEEP, KEEP_FOR_LEGACY) for order in self.node.orders_for(verb, gpu)]
 
-    def _answers(self, gpu: NamedGpu, own: bool) -> list[Json]:
-        return [
-            each for each in self.node.report_of(gpu).get("withdrawals", ()) if (each.get("order") == self.id) == own
-        ]
+    def _answers(self, gpu: NamedGpu) -> list[Json]:
+        return [each for each in self.node.report_of(gpu).get("withdrawals", ()) if each.get("order") == self.id]
 
     def _require_free(self) -> None:
         now = self._clock.time()
@@ -134,5 +134,11 @@ class Hold:
                 raise TemporaryError(f"the order that kept {name} has run out, or somebody has removed it.")
             if self.node.orders_for(CORDON, gpu):
                 raise TemporaryError(f"somebody has cordoned {name}.")
-            if others := [each for each in self._answers(gpu, own=False) if each["kind"] not in KINDS.values()]:
-                raise TemporaryError(f"{name} has gone off offer: {others[0]['message']}")
+            if new := self._troubles(gpu) - self._known_troubles[gpu]:
+                raise TemporaryError(f"{name} has gone off offer: {sentence(min(new))}")
+
+    def _troubles(self, gpu: NamedGpu) -> set[str]:
+        report = self.node.report_of(gpu)
+        causes = (*report.get("faults", ()), *report.get("withdrawals", ()))
+        rules = {f"the DeviceTaintRule {name} selects it" for name in report.get("taintRules", ())}
+        return rules | {cause["message"] for cause in causes if cause["kind"] not in KINDS.values()}

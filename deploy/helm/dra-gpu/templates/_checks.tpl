@@ -18,6 +18,9 @@
     {{- fail (printf "%s needs admissionPolicies.confineDriver=true: without that policy each node's token could act on every pod in the cluster." .) }}
   {{- end }}
 {{- end }}
+{{- if and $v.makeRoom.enabled (not $v.admissionPolicies.confineDriver) }}
+  {{- fail "makeRoom.enabled needs admissionPolicies.confineDriver=true: without its policies the CronJob's token could change every node, pod and claim." }}
+{{- end }}
 {{- if and $v.config.name $v.config.map }}
   {{- fail "config.name and config.map are both set. Name your own ConfigMap, or give its content, not both." }}
 {{- end }}

@@ -1,5 +1,5 @@
 {{- $v := include "dra-gpu.values" . | fromYaml }}
-{{- if and $v.makeRoom.enabled $v.admissionPolicies.confineDriver }}
+{{- if $v.makeRoom.enabled }}
 {{- $own := dict "root" . "account" (printf "%s-make-room" (include "dra-gpu.fullname" .)) -}}
 {{ include "dra-gpu.driverPolicy" (merge (dict "name" "room-nodes" "group" "" "resources" (list "nodes")) $own) }}
     {{- range $name, $path := dict "fields" ".?metadata" "annotations" ".metadata.?annotations" }}
