@@ -194,7 +194,7 @@ CHANGES = {
     "Its spec was edited": lambda room: room.pods["target"]["spec"].update(tolerations=[{"operator": "Exists"}]),
     "disruption budget team/l": lambda room: room.budget("l", 0),
     "priority of 50": lambda room: room.pods["claim"]["spec"].update(priority=50),
-    "no longer holds": lambda room: room.share("claim", "newcomer"),
+    "team/newcomer was not in the plan": lambda room: room.share("claim", "newcomer"),
 }
 
 
@@ -322,6 +322,14 @@ def test_a_legacy_pod_that_loses_anyway_is_told_to_whom(cluster):
     cluster.on_write = lambda what: what == "old/status" and cluster.after(1, lambda: cluster.room.legacy("winner", 0))
     assert "The scheduler gave the freed GPUs to team/winner instead." in cluster.run("old", "--apply")
     assert "nominatedNodeName" not in pod["status"] and not cluster.orders()
+
+
+def test_a_move_that_has_lost_its_place_does_not_become_a_preemption(cluster):
+    room = cluster.room
+    del room.pods["high"], room.claims["high"], room.entries["b"]["high"]
+    room.legacy("legacy", 1, movable=True)
+    cluster.after(1, lambda: room.claiming("quicker", "gpu-0", node="b"))
+    assert_untouched(cluster, cluster.run("target", "--apply"), "would fit nowhere else, and the plan was to move it")
 
 
 def test_moved_pods_have_their_places_before_any_pod_is_preempted(cluster):

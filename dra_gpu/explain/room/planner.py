@@ -18,7 +18,7 @@ from dra_gpu.explain.room.demand import Demand
 from dra_gpu.explain.room.moves import Destinations
 from dra_gpu.explain.room.plan import Cost, Move, Plan, cost_of
 from dra_gpu.explain.room.rules import Rules
-from dra_gpu.explain.room.tenants import Tenant, title
+from dra_gpu.explain.room.tenants import Tenant, title, to_evict
 from dra_gpu.explain.room.what_if import Spot, WhatIf
 from dra_gpu.explain.search import BUDGET, Budget, BudgetExhausted
 
@@ -47,8 +47,8 @@ class Planner:
         self.what_if, self.rules, self.destinations = what_if, Rules(what_if.snapshot), Destinations(what_if)
         self.limits = Limits(what_if.index)
 
-    def plan(self, demand: Demand, most_evictions: float = math.inf, within: Spot | None = None) -> Plan | NoPlan:
-        """With `within`, the pod gets devices only of that spot's GPUs."""
+    def plan(self, demand: Demand, most_evictions: float = math.inf, within: Plan | None = None) -> Plan | NoPlan:
+        """With `within`, it uses only that earlier plan's GPUs, and evicts only that plan's pods."""
         self.what_if.budget = Budget(4 * BUDGET)
         self.destinations.forget()
         return _Attempt(self, demand, most_evictions, within).run()
@@ -63,12 +63,12 @@ class Planner:
 
 
 class _Attempt:
-    def __init__(self, planner: Planner, demand: Demand, most_evictions: float, within: Spot | None) -> None:
+    def __init__(self, planner: Planner, demand: Demand, most_evictions: float, within: Plan | None) -> None:
         self._what_if, self._rules, self._destinations = planner.what_if, planner.rules, planner.destinations
         self._limits, self._demand, self._most_evictions = planner.limits, demand, most_evictions
-        self._nodes = [n for n in self._what_if.nodes if (not within or n == within.node) and demand.may_go_to(n)]
-        on_node = self._what_if.offers.on_node[within.node] if within else ()
-        self._barred = {device.gpu for device in on_node} - set(within.gpus) if within else set()
+        self._within, spot = within, within.spot if within else None
+        self._nodes = [n for n in self._what_if.nodes if (not spot or n == spot.node) and demand.may_go_to(n)]
+        self._barred = {d.gpu for d in self._what_if.offers.on_node[spot.node]} - set(spot.gpus) if spot else set()
         self._steps: dict[Tenant, Step | None] = {}
         self._blockers: dict[str, list[Tenants]] = {}  # by node; only those that can go
         self._tried: set[tuple[Tenants, Tenants]] = set()
@@ -256,6 +256,8 @@ class _Attempt:
             self._stays[tenant] = why
         elif not tenant.running:
             step = "wait"
+        elif self._within and not _were_among(tenant, self._within.victims):
+            self._stays[tenant] = "was not in the plan"
         elif not (unmoved := self._rules.why_unmoved(tenant) or self._destinations.why_nowhere(tenant)):
             step = "move"
         elif not (why := self._why_not_preempted(tenant)):
@@ -267,9 +269,15 @@ class _Attempt:
 
     def _why_not_preempted(self, tenant: Tenant) -> str | None:
         spec = self._demand.workload.spec
+        if self._within and not _were_among(tenant, self._within.preempted):
+            return "the plan was to move it"
         if (theirs := max(tenant.priorities)) >= (ours := spec.get("priority", 0)):
             return f"its priority of {theirs} is not below {ours}"
         return "the pending pod's preemptionPolicy is Never" if spec.get("preemptionPolicy") == "Never" else None
+
+
+def _were_among(tenant: Tenant, earlier: Iterable[Tenant]) -> bool:
+    return to_evict([tenant]).keys() <= to_evict(earlier).keys()
 
 
 def _in_order(tenants: Iterable[Tenant]) -> list[Tenant]:

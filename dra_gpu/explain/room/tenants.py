@@ -75,6 +75,11 @@ def title(found: Json) -> str:
     return "/".join(key_of(found)[1:])
 
 
+def to_evict(tenants: Iterable[Tenant]) -> dict[str, Json]:
+    """By UID."""
+    return {pod["metadata"]["uid"]: pod for tenant in tenants for pod in tenant.running}
+
+
 def find_tenants(snapshot: Snapshot, devices: Mapping[tuple[str, str, str], Device]) -> list[Tenant]:
     """`devices` is by driver, pool and name."""
     by_pod: dict[str, Tenant] = {}

@@ -14,7 +14,6 @@ from dra_gpu.explain.room.demand import Demand
 from dra_gpu.explain.room.plan import Plan
 from dra_gpu.explain.room.planner import NoPlan, Planner
 from dra_gpu.explain.room.tenants import title
-from dra_gpu.explain.room.what_if import Spot
 from dra_gpu.explain.snapshot import Json, Snapshot, key_of
 from dra_gpu.explain.workloads import find_workloads, wants_devices
 
@@ -47,7 +46,7 @@ def by_priority(pods: Iterable[Json]) -> list[Json]:
 
 
 def plan_for(
-    planner: Planner, snapshot: Snapshot, pod: Json, most_evictions: float = math.inf, within: Spot | None = None
+    planner: Planner, snapshot: Snapshot, pod: Json, most_evictions: float = math.inf, within: Plan | None = None
 ) -> Plan | NoPlan:
     if why := why_not_waiting(pod):
         return NoPlan("not-gpu", [why])

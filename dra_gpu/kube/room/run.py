@@ -16,7 +16,7 @@ from dra_gpu.explain.findings import counted, sentence, some
 from dra_gpu.explain.room.plan import Plan
 from dra_gpu.explain.room.planner import NoPlan, Planner
 from dra_gpu.explain.room.progress import awaited, intruder, replacements, winners
-from dra_gpu.explain.room.tenants import Tenant, title
+from dra_gpu.explain.room.tenants import Tenant, title, to_evict
 from dra_gpu.explain.room.verdict import plan_for, refusal, why_not_waiting
 from dra_gpu.explain.room.what_if import WhatIf
 from dra_gpu.explain.snapshot import Json, Snapshot, key_of
@@ -78,12 +78,9 @@ class Run:
         snapshot = self._reader.for_room([self._pod])
         require_no_other_run(snapshot.all("Node"), self._pod["metadata"]["uid"], self._clock.time(), self.hold.id)
         planner = Planner(WhatIf(snapshot, self.hold.id))
-        found = plan_for(planner, snapshot, self._unchanged_pod(), self._most_evictions, self._plan.spot)
+        found = plan_for(planner, snapshot, self._unchanged_pod(), self._most_evictions, self._plan)
         if isinstance(found, NoPlan):
             raise TemporaryError(f"things have changed since the plan was made, and {refusal(self._pod, found)}")
-        pairs = ((found.victims, self._plan.victims), (found.preempted, self._plan.preempted))
-        if any(_to_evict(now).keys() - _to_evict(shown).keys() for now, shown in pairs):
-            raise TemporaryError("the plan no longer holds, because other pods have changed. Run the command again.")
         self._plan = found
         self._earlier = set(snapshot.pods_by_uid)
         return snapshot
@@ -110,12 +107,12 @@ class Run:
 
     def _require_evictable(self) -> None:
         """The API server checks the right, its policies and each budget, and evicts nobody."""
-        for pod in _to_evict(self._plan.victims).values():
+        for pod in to_evict(self._plan.victims).values():
             if why := try_eviction(self._client, pod_from(pod), dry_run=True):
                 raise TemporaryError(f"pod {title(pod)} cannot be evicted: {why}")
 
     def _evict(self, tenants: Iterable[Tenant]) -> None:
-        for pod in _to_evict(tenants).values():
+        for pod in to_evict(tenants).values():
             self._wait(functools.partial(self._try_eviction, pod), pause=RETRY_SECONDS)
 
     def _try_eviction(self, pod: Json) -> Sequence[str]:
@@ -221,10 +218,6 @@ class Run:
             self.hold.release()
         except DraGpuError as error:
             self._say(f"the GPUs will be offered again within {LEASE_SECONDS} s, as they cannot be now: {error}")
-
-
-def _to_evict(tenants: Iterable[Tenant]) -> dict[str, Json]:
-    return {pod["metadata"]["uid"]: pod for tenant in tenants for pod in tenant.running}
 
 
 def _is_bound(pod: Json) -> bool:
