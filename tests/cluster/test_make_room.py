@@ -9,13 +9,15 @@ from dra_gpu.explain.room.rules import MOVABLE
 from tests.cluster import fake_nodes
 from tests.cluster.chart import NAMESPACE, RELEASE
 from tests.cluster.manifests import MIG, claim_pod, deployment, legacy_pod, opaque, pod, request, template
-from tests.cluster.races import pods_named
+from tests.cluster.races import wait_bound
 from tests.cluster.test_maintenance import budget, containers, gpu, wait_containers
 from tests.waiting import wait_for
 
 pytest_plugins = ["tests.cluster.chart"]
 TWO_NODES = pytest.mark.cluster(nodes=2)
 URGENT = {"priorityClassName": "urgent"}
+# It ignores SIGTERM, and ends only when the test lets it.
+SLOW = {"script": "until [ -e /tmp/end ]; do sleep 0.2; done", "terminationGracePeriodSeconds": 300}
 
 
 @pytest.fixture
@@ -55,14 +57,12 @@ def test_an_urgent_pod_of_either_api_gets_the_gpus_of_its_victims(start_driver, 
     for driver in [start_driver("h100:4", on=node, wait=False) for node in nodes]:
         driver.wait_ready()
     here.wait_allocatable(4), other.wait_allocatable(4)
-    # It ignores SIGTERM, and ends only when the test lets it.
-    slow = {"script": "until [ -e /tmp/end ]; do sleep 0.2; done", "terminationGracePeriodSeconds": 300}
     namespace.create(deployment(legacy_pod("legacy", 2, **on(here))), budget("legacy", 1))
     namespace.create(claim_pod("equal", request(count=2), **on(other), **URGENT))
     namespace.create(claim_pod("far", request(count=2), **on(other)))
     wait_for(lambda: len(here.offered()) == 2, "the legacy pod's GPUs to leave the slices")
     namespace.create(template("gpu"))
-    namespace.schedule_in_turn([pod("quick", templates=["gpu"]), pod("slow", templates=["gpu"], **slow)])
+    namespace.schedule_in_turn([pod("quick", templates=["gpu"]), pod("slow", templates=["gpu"], **SLOW)])
     before = wait_containers(namespace, 5)
     (legacy,) = (name for name in before if name.startswith("legacy"))
     here.wait_allocatable(2), other.wait_allocatable(0)
@@ -108,35 +108,36 @@ def test_a_whole_gpu_claim_runs_once_scattered_partitions_have_moved(start_drive
     small = request(device_class=MIG, where="device.attributes['gpu.nvidia.com'].profile == '1g.10gb'")
     namespace.create(template("small", small))
 
-    def start(name, off):
+    def start(*names, off):
         """The scheduler packs partitions, so it has to be kept from the other GPU."""
         node.cluster.api.patch("nodes", node.name, {"metadata": {"annotations": {f"cordon.gpu.nvidia.com/{off}": ""}}})
         try:
             wait_for(lambda: {each[:5] for each in node.offered()} == {"gpu-0", "gpu-1"} - {off}, "the cordon")
-            namespace.create(movable(deployment(pod(name, templates=["small"]))))
-            wait_for(lambda: any(each["spec"].get("nodeName") for each in pods_named(namespace, name)), "a node")
+            for name in names:
+                namespace.create(movable(deployment(pod(name, templates=["small"]))))
+                wait_bound(namespace, name)
         finally:
             annotations = {f"cordon.gpu.nvidia.com/{off}": None}
             node.cluster.api.patch("nodes", node.name, {"metadata": {"annotations": annotations}})
 
-    start("left-a", "gpu-1"), start("left-b", "gpu-1"), start("right", "gpu-0")
-    before = wait_containers(namespace, 3)
-    (right,) = (name for name in before if name.startswith("right"))
+    start("left-a", "left-b", "left-c", off="gpu-1"), start("right-a", "right-b", off="gpu-0")
+    before = wait_containers(namespace, 5)
+    right = sorted(name for name in before if name.startswith("right"))
     wait_for(lambda: "withdrawals" not in node.get()["metadata"]["annotations"]["gpu.nvidia.com/status"], "no cordon")
     namespace.wait_pending(namespace.create(claim_pod("whole")))
 
     printed = make_room(namespace, "whole", "--apply")
-    assert evicted(printed) == [right] and f"move pod {namespace.name}/{right} " in printed
+    assert evicted(printed) == right and "after moving 2 pods:" in printed
     assert namespace.allocated("whole") == ["gpu-1"] and namespace.gpus_in("whole") == [1]
     assert "MIG" not in namespace.sh("whole", "nvidia-smi -L")
     after = containers(namespace)
-    assert len(after) == 4 and len(after.items() & before.items()) == 2
+    assert len(after) == 6 and len(after.items() & before.items()) == 3
     for name in after.keys() - {"whole"}:
         assert namespace.gpus_in(name) == [0] and "MIG 1g.10gb" in namespace.sh(name, "nvidia-smi -L")
 
     # Kubernetes frees a claim that make-room has allocated like any other.
     namespace.delete("whole")
-    wait_for(lambda: len(namespace.items("resourceclaims")) == len(node.ledger_entries()) == 3, "the claim to go")
+    wait_for(lambda: len(namespace.items("resourceclaims")) == len(node.ledger_entries()) == 5, "the claim to go")
 
 
 @pytest.mark.long
@@ -152,17 +153,17 @@ def test_the_charts_cronjob_makes_room_with_its_own_rights(install_chart, cluste
     namespace.wait_pending(namespace.create(claim_pod("big", request(count=3), **URGENT)))
 
     def run_job(name):
+        def status():
+            return cluster.api.get("jobs", name, NAMESPACE)["status"]
+
         cluster.run("kubectl", "create", "job", "-n", NAMESPACE, name, f"--from=cronjob/{RELEASE}-make-room")
         try:
-            status = wait_for(
-                lambda: (found := cluster.api.get("jobs", name, NAMESPACE)["status"]).get("conditions") and found,
-                "it",
-                180,
-            )
+            wait_for(lambda: status().keys() & {"succeeded", "failed"}, "the Job to end", 180)
+            succeeded = "succeeded" in status()
             printed = cluster.run("kubectl", "logs", "-n", NAMESPACE, f"job/{name}").stdout
         finally:
             cluster.api.delete("jobs", name, NAMESPACE)
-        assert status.get("succeeded"), printed
+        assert succeeded, printed
         return printed
 
     assert "It would take 3 evictions, and the limit leaves 2." in run_job("too-many")
@@ -182,7 +183,7 @@ def test_the_charts_cronjob_makes_room_with_its_own_rights(install_chart, cluste
 def test_the_gpus_of_a_killed_run_come_back_by_themselves(start_driver, cluster, node, namespace, urgent):
     start_driver("h100:2")
     node.wait_allocatable(2)
-    namespace.run(claim_pod("slow", script="sleep 999", terminationGracePeriodSeconds=999))
+    namespace.run(claim_pod("slow", **SLOW))
     namespace.wait_pending(namespace.create(claim_pod("big", request(count=2), **URGENT)))
     run = cluster.process("make-room", "kubectl-gpu", "make-room", "-n", namespace.name, "big", "--apply")
     run.start()
@@ -196,5 +197,6 @@ def test_the_gpus_of_a_killed_run_come_back_by_themselves(start_driver, cluster,
         wait_for(lambda: namespace.pod("small")["spec"].get("nodeName"), "the orders to end", LEASE_SECONDS + 20)
         assert len(namespace.gpus_in(namespace.wait_running("small"))) == 1
     finally:
+        namespace.exec("slow", "touch", "/tmp/end")
         annotations = dict.fromkeys(order.key for order in kept(node))
         cluster.api.patch("nodes", node.name, {"metadata": {"annotations": annotations}})
