@@ -2,7 +2,7 @@
 
 Run `python -m benchmarks.packing`. A model of the scheduler takes the first device whose counters are free. Requests
 arrive at random and stay for a random time; one that is refused leaves. In the last row every pod is movable, and
-`make-room`'s planner is asked about each refused request. Exits with 1 if a target is missed.
+`make-room`'s planner is asked about each refused request. That takes some minutes. Exits with 1 if a target is missed.
 """
 
 import heapq

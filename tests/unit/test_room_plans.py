@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from benchmarks import packing
 from dra_gpu.core.config.parse import parse_config
 from dra_gpu.core.view import Features, GpuPolicy
 from dra_gpu.core.withdrawal import GPU_CORDONED, GPU_KEPT, Withdrawal
@@ -279,6 +280,13 @@ def test_moves_must_hold_in_whichever_order_the_replacements_come():
         small(room, f"fixed-{start}", 1, start, movable=False)
     room.pending("target", priority=0)
     refused(room.plan("target"), "blocked", "no place elsewhere")
+
+
+def test_moves_hold_under_a_random_load_and_let_more_of_it_in():
+    """The benchmark places each moved pod as the scheduler would, and fails if one does not fit."""
+    requests = list(itertools.islice(packing.trace(packing.MIXES["medium"], 0), 2000))
+    unmoved = packing.percent_accepted(packing.Layout("", packing.ours(packing.BY_PROFILE), False), requests, 0)
+    assert packing.with_moves(requests)[0] > unmoved + 3
 
 
 def test_a_constraint_decides_which_gpus_are_freed():
