@@ -177,6 +177,8 @@ def test_the_charts_cronjob_makes_room_with_its_own_rights(install_chart, cluste
     assert len({*namespace.gpus_in("new-style"), *namespace.gpus_in("old-style")}) == 2 and not kept(node)
     (claim,) = (each for each in namespace.items("resourceclaims") if each["metadata"]["name"].startswith("new-style"))
     assert [each["opaque"] for each in claim["status"]["allocation"]["devices"]["config"]] == [config["opaque"]]
+    namespace.delete("new-style")
+    wait_for(lambda: not cluster.api.find("resourceclaims", claim["metadata"]["name"], namespace.name), "it to go")
 
 
 @pytest.mark.long

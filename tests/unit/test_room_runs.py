@@ -223,6 +223,18 @@ def test_what_the_api_server_would_refuse_is_found_before_any_eviction(cluster, 
     assert_untouched(cluster, cluster.run("target", "--apply"), why)
 
 
+@pytest.mark.parametrize("generated", [True, False])
+def test_a_claim_that_takes_no_finalizer_is_allocated_only_if_it_ends_with_its_pod(cluster, generated):
+    cluster.refusals["resourceclaims/target"] = ApiError(422, "", {"details": {"causes": [{"field": "spec"}]}})
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": "target", "uid": "target", "controller": True}
+    cluster.room.claims["target"]["metadata"]["ownerReferences"] = [owner] * generated
+    printed = cluster.run("target", "--apply")
+    if generated:
+        assert printed.endswith("pod team/target runs on a\n")
+    else:
+        assert_untouched(cluster, printed, "Create the claim again with kubectl")
+
+
 def test_a_budget_that_tightens_halfway_is_waited_for(cluster):
     cluster.refusals["real legacy/eviction"] = BUDGET
     cluster.after(100, cluster.refusals.clear)

@@ -8,15 +8,16 @@ scheduler count it there against every pod that is no more important, and then o
 from dataclasses import dataclass, field
 
 from dra_gpu.core.errors import TemporaryError
+from dra_gpu.core.kube.objects import controller_of
 from dra_gpu.explain.room.allocation import allocation_for, can_allocate, claims_on
 from dra_gpu.explain.room.what_if import Spot
-from dra_gpu.explain.snapshot import Snapshot, key_of
+from dra_gpu.explain.snapshot import Snapshot, key_of, name_of
 from dra_gpu.explain.workloads import Claim
 from dra_gpu.kube.client import MERGE_PATCH, ApiError, Client, Json
 from dra_gpu.kube.reader import ClusterReader
 from dra_gpu.kube.room.hold import Hold
 
-# Kubernetes frees a claim's devices only if the claim has this finalizer.
+# Kubernetes frees the devices of a claim that outlives its pods only if it has this finalizer.
 FINALIZER = "resource.kubernetes.io/delete-protection"
 
 
@@ -76,11 +77,29 @@ class Handover:
             raise TemporaryError(f"the claim {claim.key[2]} has been deleted.")
         if current.get("status", {}).get("allocation"):
             return
-        if FINALIZER not in (finalizers := current["metadata"].get("finalizers", [])):
-            current = self._patch(current, "", {"metadata": {"finalizers": [*finalizers, FINALIZER]}}, dry_run)
+        current = self._protected(current, dry_run)
         self._allocated |= set() if dry_run else {claim}
         status = {"allocation": allocation_for(self._snapshot, claim, self._spot)}
         self._patch(current, "/status", {"status": status}, dry_run)
+
+    def _protected(self, claim: Json, dry_run: bool) -> Json:
+        """The API server compares opaque parameters byte for byte, and a patch lays them out anew.
+
+        So it can refuse any patch as a change to the spec. A generated claim does without, as it ends with its pod.
+        """
+        if FINALIZER in (finalizers := claim["metadata"].get("finalizers", [])):
+            return claim
+        try:
+            return self._patch(claim, "", {"metadata": {"finalizers": [*finalizers, FINALIZER]}}, dry_run)
+        except ApiError as error:
+            if error.status != 422 or all(each.get("field") != "spec" for each in error.details.get("causes", ())):
+                raise
+            if (owner := controller_of(claim["metadata"])) and owner.kind == "/Pod":
+                return claim
+            raise TemporaryError(
+                f"the API server takes no patch to the claim {name_of(claim)}, because of how its opaque parameters "
+                "were written. Create the claim again with kubectl, or use a template."
+            ) from error
 
     def _current(self, claim: Claim) -> Json | None:
         found = self._reader.current(claim.key)
