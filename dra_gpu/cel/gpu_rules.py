@@ -58,6 +58,9 @@ def policies(
 
 
 def _policy(gpu: Gpu, rule: Rule, config: Config) -> GpuPolicy:
+    vfio = (config.default_vfio if rule.vfio is None else rule.vfio) and "dra" in rule.apis and not rule.exclude
+    if gpu.pci and gpu.pci.binding == "boot":
+        return GpuPolicy(exclude=True, vfio=vfio)
     return GpuPolicy(
         exclude=rule.exclude,
         apis=rule.apis,
@@ -67,6 +70,7 @@ def _policy(gpu: Gpu, rule: Rule, config: Config) -> GpuPolicy:
         evict_overuse=rule.evict_overuse,
         enforce_cgroup=rule.enforce_cgroup,
         consumable=None if rule.shares or rule.enforce_cgroup else config.default_shares,
+        vfio=vfio,
     )
 
 

@@ -34,6 +34,7 @@ from dra_gpu.node.gpu.examination import examine, has_no_records, stored_state, 
 from dra_gpu.node.gpu.names import FILE_NAME, read_numbers
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.nvml.protocol import Limits
+from dra_gpu.node.vfio.bus import read_bus_once
 
 COLUMNS = ("type", "productName", "profile", "memory", "resource.kubernetes.io/pciBusID", "uuid")
 HEADINGS = ("NAME", "TYPE", "PRODUCT", "PROFILE", "MEMORY", "BUS ID", "UUID")
@@ -90,7 +91,7 @@ def command(
     folder = Settings(node_name="", plugins_folder=plugins_folder).state_folder
     if reason := why_closed(folder):
         raise TemporaryError(reason)
-    known = stored_state(machine, folder, settings.health)
+    known = stored_state(machine, folder, settings.health, read_bus_once(machine, folder, offered=settings.offers_vfio))
     examine(machine, known, Limits())
     hardware = known.state()
     assert hardware is not None

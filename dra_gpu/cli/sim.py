@@ -92,6 +92,7 @@ expose("persistence", control.set_persistence, "Turn persistence mode on or off.
 expose("confidential", control.set_confidential, "Set the state of confidential computing.", CONFIDENTIAL)
 expose("reset", control.reset, "Reset a GPU, which cures its faults.", GPU, WAIT)
 expose("reset-outcome", control.set_reset, "Set what `nvidia-smi --gpu-reset` does.", OUTCOME, ONE_GPU)
+expose("iommu", control.add_iommu, "Give each GPU an IOMMU group, for VFIO passthrough.")
 expose("reboot", control.reboot, "Lose what a machine loses when it reboots.")
 expose("remove", control.remove, "Take a GPU out of the machine.", GPU)
 expose("restore", control.restore, "Put a removed GPU back.", GPU)

@@ -26,6 +26,7 @@ class GpuPolicy:
     enforce_cgroup: bool = False  # for its shares and its replicas
     consumable: Consumable | None = None  # only where the rule has no `shares`
     evict_overuse: bool = False
+    vfio: bool = False  # with `exclude` for a GPU that is bound to vfio-pci for good, and so has no other use
 
     def offers(self, api: Api) -> bool:
         return not self.exclude and api in self.apis

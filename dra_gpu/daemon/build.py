@@ -13,6 +13,7 @@ from dra_gpu.daemon.deviceplugin.manager import DevicePluginManager
 from dra_gpu.daemon.deviceplugin.pods import LegacyPods
 from dra_gpu.daemon.deviceplugin.taint_rules import TaintRules
 from dra_gpu.daemon.dra.allocations import AllocationReader
+from dra_gpu.daemon.dra.metadata import claim_metadata
 from dra_gpu.daemon.dra.preparer import ClaimPreparer
 from dra_gpu.daemon.dra.publisher import SlicePublisher
 from dra_gpu.daemon.dra.registration import DraRegistration
@@ -49,6 +50,7 @@ from dra_gpu.daemon.reset.needs import GpuNeeds
 from dra_gpu.daemon.settings import Settings
 from dra_gpu.daemon.state import NodeState
 from dra_gpu.daemon.usage import UsageMeter
+from dra_gpu.daemon.vfio import AbandonedBindings
 from dra_gpu.daemon.watchdog.loop import Watchdog
 from dra_gpu.daemon.watchdog.overuse import OveruseHandler
 from dra_gpu.daemon.watchdog.sampler import PodSampler
@@ -80,6 +82,8 @@ from dra_gpu.node.limits.limiter import Limiter
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.migration import NvidiaCheckpoint
 from dra_gpu.node.mps.control import MpsControl
+from dra_gpu.node.vfio.bus import BusReader
+from dra_gpu.node.vfio.passthrough import Passthrough
 from dra_gpu.reconcile import Clock, Notifier, Reconciler, Step, WorkQueue
 
 # Loops that poll files and sockets run each TICK. The others are notified of every change, and only RESYNC.
@@ -142,7 +146,13 @@ def build(
     state.withdrawal_sources.append(kept.withdrawals)
     mps, injector = MpsControl(folder / "mps"), Injector(machine, hooks="none")
     limit_hook = LimitHook(folder / "limits/requests")
-    configurator = DeviceConfigurator(machine, hardware, mps, injector, lambda: pods.by_uid or {}, limit_hook)
+    hardware.follow_bus(bus := BusReader(machine, folder, settings.cdi_root))
+    passthrough = Passthrough(machine, hardware, bus.bindings, locks)
+    abandoned = AbandonedBindings(hardware, ledger, locks, passthrough, jobs)
+    state.withdrawal_sources.append(abandoned.withdrawals)
+    configurator = DeviceConfigurator(
+        machine, hardware, mps, injector, lambda: pods.by_uid or {}, limit_hook, passthrough
+    )
     maintenance = Maintenance(folder / "maintenance", ledger, locks, machine.boot_id, notifier.notify)
     state.withdrawal_sources.append(maintenance.withdrawals)
     resetter, history = GpuResetter(machine, hardware, maintenance, locks, clock), ResetHistory(folder, notifier.notify)
@@ -154,6 +164,7 @@ def build(
         lambda: state.runtime.knows_gids,
         notifier.notify_soon,
         maintenance.why_taken,
+        partial(claim_metadata, state, pods, name),
     )
     host, on_host = Root(machine.host_root), str(settings.plugins_folder.with_name("pods"))
     pods_folder = host.here(host.resolve(on_host) or on_host)
@@ -280,6 +291,7 @@ def build(
         as_leader("maintenance", partial(finish_interrupted, state, maintenance, resetter, events, jobs)),
         as_leader("resets", resets.reconcile),
         as_leader("layouts", layouts.reconcile),
+        as_leader("bindings", abandoned.reconcile),
         as_leader("conditions", conditions.reconcile),
     ]
     leftovers = LeftoverReporter(state, node, pods, machine, hardware, folder / "mps", events, clock)

@@ -65,6 +65,9 @@ class ConfigReloader:
         if node is None or hardware is None:
             return None
         config = self._source.load(node.labels)
+        if config.offers_vfio and config is not self._current:
+            self._hardware.offer_vfio(True)  # the rules must also suit the GPUs that only the PCI bus shows
+            hardware = self._hardware.state() or hardware
         if self._rejected and self._rejected[0] is config:
             raise InputError(self._rejected[1])
         if config is not self._current and hardware.inventory:
@@ -77,6 +80,7 @@ class ConfigReloader:
 
     def _apply(self, config: Config) -> None:
         self._hardware.set_rules(config.health)
+        self._hardware.offer_vfio(config.offers_vfio)
         dev_root = Path(config.dev_root) if config.dev_root else None
         injector = Injector(self._machine, config.hooks, config.extras, dev_root)
         if self._current is not None:

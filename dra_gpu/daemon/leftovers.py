@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dra_gpu.core.errors import DraGpuError
+from dra_gpu.core.gpu.bus import why_away
 from dra_gpu.core.gpu.inventory import Gpu
 from dra_gpu.core.gpu.leftovers import Observed, leftovers
 from dra_gpu.core.gpu.sharing import DEFAULT_COMPUTE_MODE
@@ -75,7 +76,7 @@ class LeftoverReporter:
             return None
         view = snapshot.view
         changes = live_changes(view.entries, self._machine.boot_id())
-        gpus = [gpu for gpu in view.inventory.gpus if not view.policy(gpu.uuid).exclude]
+        gpus = [gpu for gpu in view.inventory.gpus if not (view.policy(gpu.uuid).exclude or why_away(gpu))]
         messages: list[str] = []
         for gpu in gpus:
             observed = self._observe(snapshot, gpu, now)
@@ -83,7 +84,9 @@ class LeftoverReporter:
         self._on_gpus.update(dict.fromkeys(messages, REASON))
         self._tell_pods(snapshot)
         if gpus and now >= self._node_read_at + READ_SECONDS:
-            found = node_leftovers(self._machine, self._mps_folder, {entry.id for entry in view.entries})
+            found = node_leftovers(
+                self._machine, self._mps_folder, {entry.id for entry in view.entries}, view.inventory.gpus
+            )
             self._on_node.update(dict.fromkeys(found, REASON))
             self._node_read_at = now
         reads = (self._reads[gpu.uuid] for gpu in gpus if gpu.uuid in self._reads)

@@ -11,6 +11,7 @@ import structlog
 
 from dra_gpu.core.cdi.spec import cdi_device_name
 from dra_gpu.core.errors import DraGpuError, InputError
+from dra_gpu.core.gpu.bus import why_away
 from dra_gpu.core.gpu.memory_limits import unfit_gpu
 from dra_gpu.core.gpu.share_sizes import granted_bytes
 from dra_gpu.core.kube.cgroups import pod_uid_of
@@ -126,7 +127,7 @@ class MemoryLimits:
         spared = {fault.gpu_uuid for fault in hardware.faults} | {each.gpu for each in view.withdrawals}
         conditions = (hardware.epoch, view.inventory.driver_version)
         for gpu in hardware.inventory.gpus if hardware.inventory and not hardware.problem else ():
-            if cordoned or gpu.uuid in spared or gpu.uuid not in wanted or unfit_gpu(gpu):
+            if cordoned or gpu.uuid in spared or gpu.uuid not in wanted or unfit_gpu(gpu) or why_away(gpu):
                 self._probe_due.pop(gpu.uuid, None)
             elif (due := self._probe_due.get(gpu.uuid)) is None or due[0] != conditions or now >= due[1]:
                 self._jobs.submit("probe", gpu.uuid, partial(self._probe, gpu.uuid, *conditions), 0, gpu=gpu.uuid)

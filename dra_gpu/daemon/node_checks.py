@@ -6,6 +6,7 @@ import structlog
 
 from dra_gpu.core.config.model import Config
 from dra_gpu.core.errors import DraGpuError, TemporaryError
+from dra_gpu.core.gpu.bus import why_away
 from dra_gpu.daemon.instance import Instance
 from dra_gpu.daemon.obstacles import ObstacleChecks
 from dra_gpu.daemon.settings import Settings
@@ -102,6 +103,8 @@ class NodeChecks:
         # The check loads nvidia-uvm, which an administrator who has cordoned the node may be unloading.
         cordoned = (node := self._node.get()) is not None and node.cordoned
         if not (hardware and hardware.inventory and hardware.inventory.gpus) or hardware.problem or cordoned:
+            return None
+        if all(map(why_away, hardware.inventory.gpus)):  # a node that only serves virtual machines needs no such files
             return None
         inputs = (hardware.epoch, hardware.inventory.driver_version, self._configurator.injector)
         if inputs != self._files_checked[0] or now >= self._files_checked[1] + DRIVER_FILES_SECONDS:

@@ -10,6 +10,7 @@ from dra_gpu.core.cdi.runtimes import RuntimeSupport
 from dra_gpu.core.config.model import Config
 from dra_gpu.core.deviceplugin.plan import mig_devices
 from dra_gpu.core.errors import TemporaryError
+from dra_gpu.core.gpu.bus import why_away
 from dra_gpu.core.gpu.inventory import Gpu, Inventory
 from dra_gpu.core.kinds import handler_for
 from dra_gpu.core.view import Obstacle
@@ -62,7 +63,7 @@ class ObstacleChecks:
             if problem := why_not_plain(common):
                 yield Obstacle("no-injection", problem)
             else:
-                problems = ((self._missing_nodes(gpu), gpu.uuid) for gpu in inventory.gpus)
+                problems = ((self._missing_nodes(gpu), gpu.uuid) for gpu in inventory.gpus if not why_away(gpu))
                 yield from (Obstacle("no-injection", problem, uuid) for problem, uuid in problems if problem)
 
     def _missing_nodes(self, gpu: Gpu) -> str | None:

@@ -187,6 +187,10 @@ class NodeState:
             raise NotReady
         return snapshot
 
+    def latest(self) -> NodeSnapshot:
+        """The last one that was taken, for what a grant does not change."""
+        return self._last[1] if self._last else self.require()
+
     def require_within(self, seconds: float) -> NodeSnapshot:
         """The last snapshot stands in while the next one waits for costly rules or for the disk."""
         outcome = in_background(self.require)

@@ -15,6 +15,7 @@ from dra_gpu.doctor import (
     mps,
     runtime,
     state,
+    vfio,
 )
 from dra_gpu.doctor.facts import NodeFacts
 from dra_gpu.doctor.findings import Finding, Outcome, Outcomes, Skipped, failed, no_access, skipped
@@ -41,6 +42,7 @@ CHECKS: Mapping[str, Check] = {
     "models": state.models,
     "mps": mps.daemon,
     "memory-limits": limits.memory_limits,
+    "vfio": vfio.passthrough,
     "disks": state.disks,
     "ledger": state.ledger,
     "daemon": kubelet.daemon,

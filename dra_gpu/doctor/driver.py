@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 
+from dra_gpu.core.gpu.bus import why_away
 from dra_gpu.core.gpu.inventory import Fault
 from dra_gpu.core.withdrawal import RESET_FAILED
 from dra_gpu.doctor.facts import NodeFacts
@@ -17,12 +18,15 @@ from dra_gpu.node.gpu.reset_history import ResetHistory
 from dra_gpu.node.gpu.state import UNIDENTIFIED
 
 NO_KERNEL_DRIVER = "it needs the kernel driver."
+NOT_NEEDED = "every GPU is bound to vfio-pci, so the node needs no NVIDIA driver."
 
 
 def kernel_driver(facts: NodeFacts) -> Outcomes:
     machine = facts.machine
     if facts.kernel_version:
         yield ok(f"version {facts.kernel_version} is loaded.")
+    elif facts.only_vfio:
+        yield ok(NOT_NEEDED)
     elif platform := host.unsupported_platform(machine):
         yield failed(platform)
     elif not host.has_nvidia_gpu(machine):
@@ -43,7 +47,7 @@ def libraries(facts: NodeFacts) -> Outcomes:
     elif "nvml" in files and "driver_version" not in files and "problem" not in files:
         yield skipped(f"the name of {files['nvml']} does not tell its version, so the others cannot be looked for.")
     else:
-        yield failed(files["problem"])
+        yield ok(NOT_NEEDED) if facts.only_vfio else failed(files["problem"])
 
 
 def device_nodes(facts: NodeFacts) -> Outcomes:
@@ -76,7 +80,9 @@ def gpus(facts: NodeFacts) -> Outcomes:
     history, boot_id = ResetHistory(facts.settings.state_folder, lambda: None).get(), host.boot_id(facts.machine)
     failures = [found for gpu in state.inventory.gpus if (found := history.failure(gpu.uuid, boot_id))]
     faulty = {fault.gpu_uuid for fault in state.faults} | {failure.gpu_uuid for failure in failures}
-    if healthy := Counter(gpu.product_name for gpu in state.inventory.gpus if gpu.uuid not in faulty):
+    away = {gpu.uuid: cause for gpu in state.inventory.gpus if (cause := why_away(gpu))}
+    yield from (skipped(f"NVML cannot check gpu-{facts.numbers[uuid]}. {cause}") for uuid, cause in away.items())
+    if healthy := Counter(gpu.product_name for gpu in state.inventory.gpus if gpu.uuid not in {*faulty, *away}):
         listed, folder = (
             ", ".join(f"{count} {product}" for product, count in healthy.items()),
             facts.settings.state_folder,
@@ -98,7 +104,7 @@ def gpus(facts: NodeFacts) -> Outcomes:
             if each["kind"] != RESET_FAILED:
                 why = described(each).rstrip(".")
                 yield warning(f"{reported['name']} takes no new pods, because {why}.")
-    for uuid in sorted(({fault.gpu_uuid for fault in recorded_faults(facts)} & names.keys()) - faulty):
+    for uuid in sorted(({fault.gpu_uuid for fault in recorded_faults(facts)} & names.keys()) - {*faulty, *away}):
         yield warning(f"{names[uuid]} has recovered, and returns to service once dra-gpu has seen it stay healthy.")
     yield from (failed(text) if UNIDENTIFIED in text else warning(text) for text in state.warnings)
 
@@ -109,7 +115,9 @@ def recorded_faults(facts: NodeFacts) -> list[Fault]:
 
 def persistence(facts: NodeFacts) -> Outcomes:
     known = facts.gpu_state
-    modes = {uuid: known.health(uuid).sample.persistent for uuid in known.gpus} if known else {}
+    modes = (
+        {uuid: known.health(uuid).sample.persistent for uuid in known.gpus.keys() - known.away.keys()} if known else {}
+    )
     if all(mode is None for mode in modes.values()):
         raise Skipped("no GPU reports its persistence mode.")
     if off := sorted(facts.numbers[uuid] for uuid, mode in modes.items() if mode is False):

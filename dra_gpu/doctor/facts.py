@@ -9,6 +9,7 @@ from pathlib import Path
 
 from dra_gpu.core.config.model import Config
 from dra_gpu.core.errors import DraGpuError, InputError
+from dra_gpu.core.gpu.bus import BusGpu
 from dra_gpu.core.gpu.naming import assign_numbers
 from dra_gpu.core.kube.node_status import ANNOTATION
 from dra_gpu.core.kube.objects import Json, Node, node_from
@@ -24,12 +25,14 @@ from dra_gpu.node.cdi.nodes import CONTROL, Nodes
 from dra_gpu.node.cdi.root import Root
 from dra_gpu.node.config_source import ConfigSource
 from dra_gpu.node.files import read_text
+from dra_gpu.node.gpu.discovery import closed_discovery
 from dra_gpu.node.gpu.examination import examine, stored_state, why_closed
 from dra_gpu.node.gpu.names import FILE_NAME, read_numbers
 from dra_gpu.node.gpu.state import GpuState, HardwareState
 from dra_gpu.node.ledger.locks import Locks
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.nvml.protocol import Limits
+from dra_gpu.node.vfio.bus import read_bus_once
 
 
 class NodeFacts:
@@ -141,13 +144,27 @@ class NodeFacts:
         if self.why_closed:
             return None
         if self.kernel_version is None or self.missing_device_nodes or "nvml" not in self.driver_files:
-            return None
+            return self._without_nvml() if self.only_vfio else None
         known = self.stored_gpu_state()
         examine(self.machine, known, Limits())
         return known
 
+    def _without_nvml(self) -> GpuState:
+        known = self.stored_gpu_state()
+        known.apply_discovery(closed_discovery(self.machine, "NVML was not asked.", 0), driver_changed=False)
+        return known
+
     def stored_gpu_state(self) -> GpuState:
-        return stored_state(self.machine, self.settings.state_folder, self.config.health)
+        return stored_state(self.machine, self.settings.state_folder, self.config.health, self.bus)
+
+    @cached_property
+    def bus(self) -> tuple[BusGpu, ...]:
+        return read_bus_once(self.machine, self.settings.state_folder, offered=self.config.offers_vfio)
+
+    @property
+    def only_vfio(self) -> bool:
+        """Then the node needs no NVIDIA driver."""
+        return self.config.offers_vfio and {each.pci.binding for each in self.bus} == {"boot"}
 
     @cached_property
     def hardware(self) -> HardwareState | None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from dra_gpu.cel.gpu_rules import policies
 from dra_gpu.core.errors import InputError, TemporaryError
+from dra_gpu.core.gpu.bus import why_away
 from dra_gpu.core.gpu.inventory import Gpu
 from dra_gpu.core.gpu.leftovers import Observed, leftovers
 from dra_gpu.core.ledger.changes import live_changes, without_our_changes
@@ -26,7 +27,9 @@ def other_tools(facts: NodeFacts) -> Outcomes:
         raise Skipped("it needs the GPUs.")
     require_access(facts.settings.state_folder, facts.ledger_folder)  # or our own settings would be reported
     entries = list(read_records(facts)[0].values())
-    found = node_leftovers(facts.machine, facts.settings.state_folder / "mps", {entry.id for entry in entries})
+    found = node_leftovers(
+        facts.machine, facts.settings.state_folder / "mps", {entry.id for entry in entries}, state.inventory.gpus
+    )
     outcomes = list(map(warning, found))
     boot = boot_id(facts.machine)
     inventory = without_our_changes(state.inventory, entries, boot)
@@ -39,7 +42,7 @@ def other_tools(facts: NodeFacts) -> Outcomes:
     try:
         for actual, gpu in zip(state.inventory.gpus, inventory.gpus, strict=True):
             name = f"gpu-{facts.numbers[gpu.uuid]}"
-            if by_gpu[gpu.uuid].exclude:
+            if by_gpu[gpu.uuid].exclude or why_away(gpu):
                 continue
             if any(fault.failed and fault.gpu_uuid == gpu.uuid for fault in state.faults):
                 outcomes.append(skipped(f"{name} ({gpu.uuid}) has failed, so it was not asked."))

@@ -1,7 +1,6 @@
 """Every published device with its health and holders, and those that dra-gpu has withdrawn."""
 
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any
 from dra_gpu import DRIVER_NAME
 from dra_gpu.cel import Read, Selector, entry
 from dra_gpu.core.errors import InputError
+from dra_gpu.core.ledger.marks import GPU_NUMBER
 from dra_gpu.core.resourceslice.desired_slices import HIDDEN_TYPE, PLACEHOLDER_TYPE
 from dra_gpu.core.resourceslice.taints import HELD
 from dra_gpu.explain.pools import Pool, Pools, nodes_with_access, slice_devices
@@ -91,8 +91,8 @@ class Device:
 
 @functools.lru_cache(maxsize=4096)  # every node has the same names
 def _gpu_of(device_name: str) -> str:
-    found = re.match(r"gpu-[0-9]+", device_name)
-    return found[0] if found else device_name
+    found = GPU_NUMBER.match(device_name)
+    return f"gpu-{found[1]}" if found else device_name
 
 
 def stored_selector(expression: str) -> Selector | str:
@@ -154,7 +154,7 @@ class DeviceIndex:
             device = Device(pool, name_of(found), fields, its_nodes, list(fields.get("taints", ())))
             kind = device.value("type") if pool[0] == DRIVER_NAME else None
             if kind == HIDDEN_TYPE:
-                kind = next((word for word in ("share", "mig") if f"-{word}-" in device.name), "gpu")
+                kind = next((word for word in ("share", "mig", "vfio") if f"-{word}-" in device.name), "gpu")
                 kind = "gpu" if device.value("consumable") else kind
                 device.entry = fields | {"attributes": fields["attributes"] | {"type": {"string": kind}}}
                 device.withdrawn = True

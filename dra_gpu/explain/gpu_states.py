@@ -10,7 +10,8 @@ from dra_gpu.explain.snapshot import Json, Snapshot
 
 OK, UNKNOWN, UNSERVED, EXCLUDED, WITHHELD, CORDONED = "ok", "unknown", "unserved", "excluded", "withheld", "cordoned"
 # In these states dra-gpu does not watch the GPU's health, or we do not know that it does.
-UNWATCHED = (UNKNOWN, UNSERVED, EXCLUDED)
+PASSTHROUGH = "passthrough"
+UNWATCHED = (UNKNOWN, UNSERVED, EXCLUDED, PASSTHROUGH)
 WHY_WITHHELD = (
     "it is off offer, and no holder is known. A pod may be starting, stopping or waiting there. "
     "If this lasts, see the node's Events and its `gpus:` rules."
@@ -58,6 +59,8 @@ def gpu_states(
         states.insert(0, UNKNOWN)
     if report.get("apis") == []:
         states.append(EXCLUDED)
+    if report.get("passthrough"):
+        states.append(PASSTHROUGH)
     states += [each["kind"] for each in report.get("withdrawals", ())]
     states += node.obstacle_kinds(name)
     if not (states or is_held or _is_on_offer(devices, report)):

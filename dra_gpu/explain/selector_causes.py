@@ -15,6 +15,7 @@ VALUES_SHOWN = 8
 HOW_TO_PUBLISH = {
     "gpu": "A GPU in MIG mode or with `shares:` may not be published whole. Check dra-gpu's `gpus:` rules.",
     "mig": "Partition a GPU with nvidia-smi, or set `mig: dynamic` in dra-gpu's `gpus:` rules.",
+    "vfio": "Set `vfio: true` in dra-gpu's `gpus:` rules. If it is set, see the warnings in `dra-gpu status`.",
     "share": "Set `shares:` in dra-gpu's `gpus:` rules.",
 }
 

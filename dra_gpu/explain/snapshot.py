@@ -44,6 +44,7 @@ REPORT = {
             "faults": [{"kind!": str, "message!": str}],
             "withdrawals": [{"kind!": str, "message!": str, "order": str, "settled": bool}],
             "taintRules": [str],
+            "passthrough": bool,
             "holders": {"count": int, "pods": [str]},
             "held": [
                 {

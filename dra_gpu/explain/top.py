@@ -1,6 +1,5 @@
 """What pods and claims alone say about who holds a GPU, for the nodes that `top` cannot ask."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -8,6 +7,7 @@ from datetime import datetime
 
 from dra_gpu import DRIVER_NAME
 from dra_gpu.core.kube.objects import pod_from
+from dra_gpu.core.ledger.marks import GPU_NUMBER
 from dra_gpu.core.usage.top import GpuFigures, NodeFigures, PodFigures
 from dra_gpu.explain.snapshot import Json, amount, key_of
 
@@ -59,6 +59,10 @@ def _held(
             if result["driver"] == DRIVER_NAME and not result.get("adminAccess"):
                 device = result["device"]
                 size = result.get("consumedCapacity", {}).get("memory") or sizes.get((result["pool"], device))
-                gpu = re.match(r"gpu-[0-9]+", device)
+                gpu = GPU_NUMBER.match(device)
                 kind = "partition" if "-mig-" in device else "share" if "-share" in device else "whole"
-                yield gpu[0] if gpu else device, kind, int(amount(size or 0)) or None
+                yield (
+                    f"gpu-{gpu[1]}" if gpu else device,
+                    "vfio" if "-vfio-" in device else kind,
+                    int(amount(size or 0)) or None,
+                )

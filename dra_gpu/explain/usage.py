@@ -189,4 +189,4 @@ def _part(device: Device, holder: Holder | None, siblings: list[Device], slices:
         total = re.search(r"-of-([1-9][0-9]*)$", device.name)
         taken = amount(holder.consumed.get("memory", 0)) if holder else 0
         return Part(device.name, "share", holder, fraction=1 / int(total[1]) if total else float(taken / (memory or 1)))
-    return Part(device.name, "gpu", holder)
+    return Part(device.name, "vfio" if "-vfio-" in device.name else "gpu", holder)

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from dra_gpu.core.gpu.inventory import Gpu
 from dra_gpu.node.cdi.driver_files import HOST_MPS
 from dra_gpu.node.cdi.root import Root
 from dra_gpu.node.files import HostError, names_in, raise_unless_absent, status_of
@@ -15,7 +16,9 @@ from dra_gpu.node.machine import Machine
 DEVICE_PLUGIN_MPS = "/run/nvidia/mps/nvidia.com"  # has a folder for each resource
 
 
-def node_leftovers(machine: Machine, mps_folder: Path, holder_ids: Collection[str]) -> Iterator[str]:
+def node_leftovers(
+    machine: Machine, mps_folder: Path, holder_ids: Collection[str], gpus: Collection[Gpu]
+) -> Iterator[str]:
     """Raises HostError."""
     driver = Root(machine.driver_root, machine.host_driver_root)
     if _has_daemon(driver, HOST_MPS):
@@ -30,11 +33,11 @@ def node_leftovers(machine: Machine, mps_folder: Path, holder_ids: Collection[st
                 f"An MPS control daemon of NVIDIA's still listens in {root.on_host(pipe)}, and its server can keep "
                 "new pods off their GPUs. Delete its Deployment or DaemonSet once its clients have ended."
             )
-    for address in nvidia_gpus(machine):
+    for address in sorted(set(nvidia_gpus(machine)) - {gpu.pci.address for gpu in gpus if gpu.pci}):
         if status_of(machine.sys / "bus/pci/drivers/vfio-pci" / address):
             yield (
-                f"The GPU at {address} is bound to vfio-pci, so it is not offered. Unless a virtual machine is meant "
-                "to have it, clear its driver_override in sysfs and bind it to the driver nvidia."
+                f"The GPU at {address} is bound to vfio-pci, so it is not offered. To offer it to virtual machines, "
+                "set `vfio: true`. Otherwise clear its driver_override in sysfs and bind it to the driver nvidia."
             )
 
 

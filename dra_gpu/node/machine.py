@@ -17,6 +17,7 @@ class Machine:
     follows_operator: bool = False  # the driver root is the host's /, or else the one that the GPU Operator names
     cgroups: Path | None = None  # the root of cgroup v2, unless it is the host's /sys/fs/cgroup
     cgroup_controllers: tuple[str, ...] = ()  # those that count as enabled there, although its files do not list them
+    sysfs_command: tuple[str, ...] = ()  # of a child process that writes to sysfs, unless it is the usual one
 
     def boot_id(self) -> str:
         return (self.proc / "sys/kernel/random/boot_id").read_text().strip()

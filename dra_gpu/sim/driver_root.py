@@ -106,7 +106,7 @@ def write_kernel_files(store: Store, node: Node) -> None:
     for name, numbers in devices.items():
         _device(folder / "dev" / name, *numbers)
     for board in node.boards:
-        _write_pci_device(folder, board, node.driver_loaded)
+        _write_pci_device(folder, board, node.driver_loaded and board.present)
     majors = [(1, "mem"), (5, "/dev/tty"), (DRM_MAJOR, "drm")]
     if node.driver_loaded:
         majors += [(GPU_MAJOR, name) for name in ("nvidia", "nvidia-modeset", "nvidiactl")]
@@ -152,7 +152,7 @@ def _write_pci_device(folder: Path, board: Board, bound: bool) -> None:
         above, pci_class = board.captured.sysfs_root, board.captured.pci_class
     relative = f"devices/{above}/{board.bus_id}"
     device, link = folder / "sys" / relative, folder / "sys/bus/pci/devices" / board.bus_id
-    if not board.present:
+    if not (board.present or board.unbound):
         link.unlink(missing_ok=True)
         shutil.rmtree(device, ignore_errors=True)
         return

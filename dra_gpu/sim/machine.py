@@ -38,4 +38,5 @@ def simulated_machine(folder: Path, host_root: Path = Path("/")) -> Machine:
         cuda,
         cgroups=cgroups,
         cgroup_controllers=controllers,
+        sysfs_command=(sys.executable, "-P", "-m", "dra_gpu.sim.pci", str(folder)),
     )

@@ -101,6 +101,7 @@ class Board:
     registration: FabricState = "completed"  # with the fabric, if the board has one
     captured: Captured | None = None
     reset: ResetOutcome = "works"  # of `nvidia-smi --gpu-reset`
+    unbound: bool = False  # not `present` to the NVIDIA driver, but still on the PCI bus
 
     @property
     def model(self) -> Model:

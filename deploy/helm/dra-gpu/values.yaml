@@ -23,6 +23,8 @@ legacy:
   mode: ""
 mig:
   dynamic: false
+vfio:
+  enabled: false
 migManager:
   enabled: false
   config:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dra_gpu import DRIVER_NAME
+from dra_gpu.core.cdi.metadata import POD_CLAIM_ANNOTATION
 from dra_gpu.core.cdi.spec import cdi_device_id
 from dra_gpu.core.claims.mps_reach import require_one_daemon_per_request
 from dra_gpu.core.claims.mps_shares import beside
@@ -16,8 +17,8 @@ from dra_gpu.core.kinds import handler_for
 from dra_gpu.core.kube.objects import Json
 from dra_gpu.core.ledger.device_ref import DeviceRef
 from dra_gpu.core.ledger.entries import GrantedDevice, LedgerEntry, State
-from dra_gpu.core.ledger.limited import with_limits_by_name
-from dra_gpu.core.resourceslice.allocatable import Device
+from dra_gpu.core.ledger.marks import GPU_NUMBER, VFIO_PREFIX, with_marks_by_name
+from dra_gpu.core.resourceslice.allocatable import Device, why_no_vfio
 from dra_gpu.core.resourceslice.devices import catalog
 from dra_gpu.core.view import Features, NodeView
 
@@ -44,6 +45,7 @@ class Allocation:
     configs: tuple[Json, ...]
     pods: tuple[str, ...]
     owner: str | None  # the pod that the claim was generated for; such a claim is never allocated twice
+    pod_claim: str = ""  # that pod's name for it
 
     def is_recorded_by(self, entry: LedgerEntry) -> bool:
         wanted = [(r["request"], r["device"], r.get("shareID")) for r in self.results]
@@ -62,7 +64,13 @@ def allocation_of(claim: Json, node_name: str) -> Allocation | None:
         configs=tuple(devices.get("config", ())),
         pods=tuple(sorted(user["uid"] for user in status.get("reservedFor", ()) if user["resource"] == "pods")),
         owner=next((o["uid"] for o in metadata.get("ownerReferences", ()) if o["kind"] == "Pod"), None),
+        pod_claim=_label((metadata.get("annotations") or {}).get(POD_CLAIM_ANNOTATION, "")),
     )
+
+
+def _label(text: str) -> str:
+    """The claim's owner can write any annotation, and this one becomes part of a path."""
+    return text if re.fullmatch(r"[a-z0-9-]{1,63}", text) else ""
 
 
 def checked_allocation(wanted: ClaimRef, claim: Json | None, node_name: str) -> Allocation:
@@ -83,10 +91,7 @@ def entry_for(allocation: Allocation, view: NodeView, devices: Mapping[str, Devi
     """`devices` is the node's catalog."""
     for result in allocation.results:
         if result["device"] not in devices:
-            raise DeviceUnavailable(
-                f"this node has no device {result['device']!r}: its GPUs or their settings changed after the claim "
-                "was allocated."
-            )
+            raise DeviceUnavailable(f"this node has no device {result['device']!r}: {_why_not(result['device'], view)}")
     grants = _with_sharing(allocation, [_grant(r, devices[r["device"]]) for r in allocation.results], view)
     refs = [grant.ref for grant in grants if not grant.admin]
     if not all(ref.fits(refs[:position]) for position, ref in enumerate(refs)):
@@ -99,7 +104,25 @@ def entry_for(allocation: Allocation, view: NodeView, devices: Mapping[str, Devi
     plain = not any(grant.on_demand or grant.sharing != Sharing() for grant in grants)
     claim = allocation.claim
     state: State = "active" if plain else "reserved"
-    return LedgerEntry(claim.uid, "dra", state, grants, claim.namespace, claim.name, allocation.pods, now)
+    entry = LedgerEntry(claim.uid, "dra", state, grants, claim.namespace, claim.name, allocation.pods, now)
+    return replace(entry, pod_claim=allocation.pod_claim)
+
+
+def _why_not(device: str, view: NodeView) -> str:
+    named = (gpu for gpu in view.inventory.gpus if device == f"{VFIO_PREFIX}{view.numbers[gpu.uuid]}" and gpu.pci)
+    return next(
+        filter(None, map(why_no_vfio, named)), "its GPUs or their settings changed after the claim was allocated."
+    )
+
+
+def with_vfio_config(entry: LedgerEntry, allocation: Allocation) -> LedgerEntry:
+    """Gives back to an entry with a VFIO device what it has lost in a rebuild, or to release 0.1.0."""
+    if all(grant.sharing.iommu for grant in entry.distinct_grants if grant.ref.vfio):
+        return entry
+    targets = [ConfigTarget(grant.request, grant.ref.type, grant.device) for grant in entry.grants if grant.ref.vfio]
+    found = iter(sharing_for(entry.id, allocation.configs, targets))
+    grants = tuple(replace(grant, sharing=next(found)) if grant.ref.vfio else grant for grant in entry.grants)
+    return replace(entry, grants=grants, pod_claim=allocation.pod_claim)
 
 
 def entry_in_use(allocation: Allocation, view: NodeView, features: Features, now: float) -> LedgerEntry:
@@ -113,12 +136,12 @@ def entry_in_use(allocation: Allocation, view: NodeView, features: Features, now
     for result in allocation.results:
         if device := devices.get(result["device"]):
             grants.append(_grant(result, device))
-        elif (named := re.match(r"gpu-(\d+)", result["device"])) and int(named[1]) in uuids:
+        elif (named := GPU_NUMBER.match(result["device"])) and int(named[1]) in uuids:
             whole = Device(result["device"], DeviceRef(uuids[int(named[1])]), on_demand=False)
             grants.append(_grant(result, whole))
     claim = allocation.claim
     found = LedgerEntry(claim.uid, "dra", "active", tuple(grants), claim.namespace, claim.name, allocation.pods, now)
-    return with_limits_by_name(found)
+    return with_marks_by_name(replace(found, pod_claim=allocation.pod_claim))
 
 
 def _grant(result: Json, device: Device) -> GrantedDevice:

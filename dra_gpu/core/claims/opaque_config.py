@@ -1,4 +1,4 @@
-"""How a claim's devices are shared: NVIDIA's opaque `GpuConfig` and `MigDeviceConfig`."""
+"""How a claim's devices are shared: NVIDIA's opaque `GpuConfig`, `MigDeviceConfig` and `VfioDeviceConfig`."""
 
 import contextlib
 import re
@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from dra_gpu import DRIVER_NAME
 from dra_gpu.core.errors import InputError
-from dra_gpu.core.gpu.sharing import VOLTA, Mps, Sharing, TimeSlice, daemon_name
+from dra_gpu.core.gpu.sharing import VOLTA, Iommu, Mps, Sharing, TimeSlice, daemon_name
 from dra_gpu.core.kinds import HANDLERS
 from dra_gpu.core.kube.quantity import MIB, parse_quantity
 from dra_gpu.core.wording import quoted, suggestion
@@ -56,7 +56,10 @@ def sharing_for(
     result: list[Sharing] = []
     for device, winner in zip(devices, winners, strict=True):
         group = [other for other, theirs in zip(devices, winners, strict=True) if theirs is winner]
-        result.append(_sharing(claim_uid, winner, device, group) if winner else Sharing())
+        if device.type == "vfio":
+            result.append(Sharing(iommu=_iommu(winner, device)))
+        else:
+            result.append(_sharing(claim_uid, winner, device, group) if winner else Sharing())
     return tuple(result)
 
 
@@ -113,6 +116,23 @@ def _sharing(claim_uid: str, config: _Opaque, device: ConfigTarget, group: list[
         return Sharing(time_slice="Default")
     _one_of(interval, get_args(TimeSlice), f"{path}.timeSlicingConfig.interval")
     return Sharing(time_slice=interval)
+
+
+def _iommu(config: _Opaque | None, device: ConfigTarget) -> Iommu:
+    if device.admin:
+        raise InputError(
+            f"request {quoted(device.request)} has adminAccess, which a VFIO device cannot give, because only one "
+            "process can open it. Remove adminAccess, or ask for the class gpu.nvidia.com."
+        )
+    if config is None:
+        return Iommu()
+    fields, path = config.parameters.get("iommu") or {}, f"{config.path}.iommu"
+    policy, api_device = fields.get("backendPolicy"), fields.get("enableAPIDevice")
+    if policy not in (None, ""):
+        _one_of(policy, ["LegacyOnly", "PreferIommuFD"], f"{path}.backendPolicy")
+    if api_device is not None and not isinstance(api_device, bool):
+        raise _expected(f"{path}.enableAPIDevice", "true or false, without quotes", api_device)
+    return Iommu(policy == "PreferIommuFD", bool(api_device))
 
 
 def _mps(claim_uid: str, fields: Mapping[str, Any], path: str, device: ConfigTarget, group: list[ConfigTarget]) -> Mps:

@@ -1,5 +1,6 @@
 """The `gpus:` rules, and the variables that give their defaults."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from dra_gpu.core.config.model import MAX_CONSUMABLE_SHARES, MAX_MPS_CLIENTS, MAX_RULES, MAX_SHARES, Config, Rule
@@ -9,10 +10,10 @@ from dra_gpu.core.ledger.entries import Api
 from dra_gpu.core.view import Consumable, MigMode
 from dra_gpu.core.wording import quoted
 
-RULE_KEYS = ("select", "exclude", "apis", "mig", "shares", "enforce", "overuse")
+RULE_KEYS = ("select", "exclude", "apis", "mig", "shares", "enforce", "overuse", "vfio")
 APIS: tuple[Api, ...] = ("dra", "legacy")
 MIG_MODES: tuple[MigMode, ...] = ("static", "dynamic", "label")
-GATES_ALWAYS_ON = ("TimeSlicingSettings", "MPSSupport", "NVMLDeviceHealthCheck", "ConsumableShares")
+GATES_ALWAYS_ON = ("TimeSlicingSettings", "MPSSupport", "NVMLDeviceHealthCheck", "ConsumableShares", "DeviceMetadata")
 
 
 def read_rules(value: Value) -> tuple[Rule, ...]:
@@ -45,6 +46,7 @@ def _rule(entry: Value) -> Rule:
         evict_overuse=fields["overuse"].choice("report", "evict") == "evict",
         enforce_mps="mps" in enforce,
         enforce_cgroup="cgroup" in enforce,
+        vfio=fields["vfio"].boolean(),
         where=entry.where,
     )
     if rule.enforce_mps and not fields["shares"].given:
@@ -52,7 +54,7 @@ def _rule(entry: Value) -> Rule:
     if rule.enforce_mps and isinstance(rule.shares, int) and rule.shares > MAX_MPS_CLIENTS:
         fields["shares"].fail(f"MPS serves at most {MAX_MPS_CLIENTS} clients on a GPU. Lower it, or drop enforce.")
     if rule.exclude or "dra" not in rule.apis:
-        for key in ("apis", "mig", "shares", "overuse") if rule.exclude else ("mig", "shares"):
+        for key in ("apis", "mig", "shares", "overuse", "vfio") if rule.exclude else ("mig", "shares", "vfio"):
             if fields[key].given and (rule.exclude or not fields[key].is_word("label")):
                 fields[key].warn("has no effect: the rule keeps its GPUs from claims.")
     return rule
@@ -75,25 +77,33 @@ def _shares(value: Value) -> int | Literal["memory"] | None:
     return "memory" if value.is_word("memory") else value.integer(1, MAX_SHARES, ", or memory")
 
 
-def read_default_mig(settings: Settings) -> MigMode:
+def read_default_mig(settings: Settings, switches: Mapping[str, bool]) -> MigMode:
     own, gates = settings.variable("MIG_DEFAULT"), settings.variable("FEATURE_GATES")
-    return by_precedence([(own, own.choice(*MIG_MODES)), (gates, _mig_from_gates(gates))], MIG_MODES[0])
+    dynamic = switches.get("DynamicMIG")
+    by_gate: MigMode | None = None if dynamic is None else "dynamic" if dynamic else "static"
+    return by_precedence([(own, own.choice(*MIG_MODES)), (gates, by_gate)], MIG_MODES[0])
 
 
-def _mig_from_gates(gates: Value) -> MigMode | None:
-    mode: MigMode | None = None
+def read_default_vfio(settings: Settings, switches: Mapping[str, bool]) -> bool:
+    own, gates = settings.variable("VFIO_DEFAULT"), settings.variable("FEATURE_GATES")
+    return by_precedence([(own, own.boolean()), (gates, switches.get("PassthroughSupport"))], False)
+
+
+def read_gates(gates: Value) -> dict[str, bool]:
+    """Those of NVIDIA's feature gates that switch something here."""
+    switches = {}
     for gate in gates.words():
         name, _, setting = (part.strip() for part in str(gate.node.content).partition("="))
         enabled = {"true": True, "false": False}.get(setting.lower())
         if enabled is None:
             gate.expected("Name=true or Name=false")
-        elif name == "DynamicMIG":
-            mode = "dynamic" if enabled else "static"
+        elif name in ("DynamicMIG", "PassthroughSupport"):
+            switches[name] = enabled
         elif name not in GATES_ALWAYS_ON:
             gate.warn(f"{quoted(name)} has no effect: dra-gpu has no such gate.")
         elif not enabled:
             gate.warn(f"{name}=false has no effect: the feature has no gate here.")
-    return mode
+    return switches
 
 
 def read_default_shares(value: Value) -> Consumable | None:

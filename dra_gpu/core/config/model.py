@@ -28,6 +28,7 @@ class Rule:
     enforce_mps: bool = False
     evict_overuse: bool = False
     enforce_cgroup: bool = False
+    vfio: bool | None = None
     where: str = field(default="gpus", compare=False)  # file, line and path, for messages
 
 
@@ -61,6 +62,7 @@ class Config:
     rules: tuple[Rule, ...] = ()
     default_mig: MigMode = "static"  # for GPUs whose rule does not set it
     default_shares: Consumable | None = None  # likewise
+    default_vfio: bool = False  # likewise
     mig_order: Literal["packed", "spread"] = "packed"
     health: HealthRules = field(default_factory=HealthRules)
     extras: Extras = field(default_factory=Extras)
@@ -74,3 +76,7 @@ class Config:
     renames: tuple[Rename, ...] = ()
     replica_policy: Literal["distributed", "packed"] = "distributed"
     warnings: tuple[str, ...] = ()
+
+    @property
+    def offers_vfio(self) -> bool:
+        return self.default_vfio or any(rule.vfio for rule in self.rules)

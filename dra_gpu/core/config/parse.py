@@ -6,7 +6,14 @@ from typing import get_args, get_type_hints
 
 from dra_gpu.core.cdi.edits import Extras
 from dra_gpu.core.config.document import read_document
-from dra_gpu.core.config.gpu_rules import check_limited_rules, read_default_mig, read_default_shares, read_rules
+from dra_gpu.core.config.gpu_rules import (
+    check_limited_rules,
+    read_default_mig,
+    read_default_shares,
+    read_default_vfio,
+    read_gates,
+    read_rules,
+)
 from dra_gpu.core.config.model import Config
 from dra_gpu.core.config.resources import read_renames, read_replications
 from dra_gpu.core.config.settings import Settings, by_precedence
@@ -43,11 +50,13 @@ def parse_config(content: bytes, source: str, environ: Mapping[str, str]) -> Con
     keys = settings.keys
     if not keys["version"].is_word(""):
         keys["version"].choice("v1")
+    switches = read_gates(settings.variable("FEATURE_GATES"))
     config = Config(
         **{name: _choice(settings, name, key) for name, key in CHOICES.items()},  # type: ignore[arg-type]
         hooks=_hooks(settings),
         rules=read_rules(keys["gpus"]),
-        default_mig=read_default_mig(settings),
+        default_mig=read_default_mig(settings, switches),
+        default_vfio=read_default_vfio(settings, switches),
         default_shares=read_default_shares(settings.variable("CONSUMABLE_SHARES")),
         health=_health(settings),
         extras=_extras(settings),

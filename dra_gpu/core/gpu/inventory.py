@@ -2,6 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
+
+# Which driver has a GPU. host: we have not touched it. boot: others have bound it to vfio-pci. The rest are our doing.
+# moving: it is being rebound. stuck: the kernel has not finished that. unbound: it was cut short. passed: on vfio-pci.
+# returning: on the NVIDIA driver again, but not yet in NVML. owed: in NVML, with its settings yet to be put back.
+BindingState = Literal["host", "boot", "moving", "stuck", "unbound", "passed", "returning", "owed"]
 
 
 @dataclass(frozen=True, order=True)
@@ -70,6 +76,27 @@ class Mig:
 
 
 @dataclass(frozen=True)
+class PciDevice:
+    """A GPU as sysfs shows it, whichever driver has it."""
+
+    address: str
+    vendor_id: int
+    device_id: int
+    name: str | None = None  # in the node's PCI database
+    addressable_bytes: int = 0
+    has_iommufd: bool = False
+    pcie_root: str | None = None
+    numa_node: int | None = None
+    binding: BindingState = "host"
+    obstacle: str | None = None  # why a virtual machine cannot have it
+
+    @property
+    def is_away(self) -> bool:
+        """NVML cannot see it, or must keep off it."""
+        return self.binding not in ("host", "owed")
+
+
+@dataclass(frozen=True)
 class Gpu:
     uuid: str
     index: int
@@ -94,6 +121,7 @@ class Gpu:
     reserved_bytes: int | None = None  # the part of its memory that the NVIDIA driver and the firmware keep
     pci_id: int | None = None  # the device's ID and then the vendor's, as in 0x233010DE
     pci_subsystem_id: int | None = None
+    pci: PciDevice | None = None  # read only for VFIO passthrough, and never stored
 
     def __hash__(self) -> int:
         return hash(self.uuid)  # the mappings above have no hash

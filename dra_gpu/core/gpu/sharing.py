@@ -22,12 +22,21 @@ class Mps:
 
 
 @dataclass(frozen=True)
+class Iommu:
+    """Which device nodes a virtual machine gets."""
+
+    prefer_iommufd: bool = False
+    api_device: bool = False
+
+
+@dataclass(frozen=True)
 class Sharing:
     """The empty value asks for no setting."""
 
     time_slice: TimeSlice | None = None
     mps: Mps | None = None
     cgroup: bool = False  # the NVIDIA driver holds each container to the memory of its shares
+    iommu: Iommu | None = None  # of a VFIO device
 
 
 def daemon_name(prefix: str, *identity: str) -> str:

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from dra_gpu.core.config.model import Config
 from dra_gpu.core.deviceplugin.plan import offered_when_idle
 from dra_gpu.core.deviceplugin.request_size import replica_rules
+from dra_gpu.core.gpu.bus import why_away
 from dra_gpu.core.gpu.inventory import Gpu
 from dra_gpu.core.kube.unpublished import unpublished_devices
 from dra_gpu.core.ledger.queue import Queue, Waiter
@@ -95,7 +96,7 @@ def _gpu(gpu: Gpu, view: NodeView, waiting: set[str]) -> dict[str, object]:
             "uuid": gpu.uuid,
             "index": gpu.index,
             "product": gpu.product_name,
-            "apis": sorted(filter(policy.offers, policy.apis)),  # none if a rule excludes it
+            "apis": sorted(filter(policy.offers, policy.apis)) or ["dra"] * policy.vfio,  # none if a rule excludes it
             "memorySlices": max((placement.slices.stop for placement in placements), default=None),
             "faults": [
                 {"kind": fault.kind, "message": fault.message} for fault in view.faults if fault.gpu_uuid == gpu.uuid
@@ -103,6 +104,7 @@ def _gpu(gpu: Gpu, view: NodeView, waiting: set[str]) -> dict[str, object]:
             "held": held,
         }
         | ({"taintRules": rules[:MOST_RULES]} if rules else {})
+        | ({"passthrough": True} if why_away(gpu) else {})
     )
 
 

@@ -13,13 +13,15 @@ EXCLUDED = "excluded"  # a reason, beside the kinds of taint
 
 
 def unpublished_devices(view: NodeView, features: Features) -> dict[str, Json]:
-    """By GPU UUID. A claim that comes or goes on a sound GPU changes nothing here, and so costs the Node no write."""
+    """By GPU UUID. A claim that comes or goes on a sound GPU costs the Node no write, unless it has a VFIO twin."""
     excluded = {gpu.uuid for gpu in view.inventory.gpus if not view.policy(gpu.uuid).offers("dra")}
+    excluded -= {uuid for uuid, policy in view.policies.items() if policy.vfio}
     affected = {fault.gpu_uuid for fault in view.faults} | view.refused_modes.keys()
     affected |= {each.gpu for each in view.withdrawals if each.gpu}
     affected |= {uuid for entry in view.entries if entry.api == "legacy" and entry.pods for uuid in entry.gpu_uuids}
     affected |= {uuid for uuid, policy in view.policies.items() if policy.enforce_mps and view.lacks_mps(uuid)}
     affected |= {uuid for uuid in view.policies if view.lacks_limits(uuid)}
+    affected |= {uuid for entry in view.entries for uuid in entry.gpu_uuids if view.policy(uuid).vfio}
     uuids = excluded if features.taints else excluded | affected
     if not uuids:
         return {}

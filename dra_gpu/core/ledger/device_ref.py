@@ -58,10 +58,11 @@ class DeviceRef:
     gpu_uuid: str
     partition: Partition | None = None
     share: Share | None = None
+    vfio: bool = False  # the whole GPU, for a virtual machine
 
     @property
-    def type(self) -> Literal["gpu", "mig", "share"]:
-        return "share" if self.share else "mig" if self.partition else "gpu"
+    def type(self) -> Literal["gpu", "mig", "share", "vfio"]:
+        return "share" if self.share else "mig" if self.partition else "vfio" if self.vfio else "gpu"
 
     def overlaps(self, other: "DeviceRef") -> bool:
         """Whether the two use some of the same part of a GPU."""

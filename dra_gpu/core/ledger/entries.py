@@ -84,6 +84,7 @@ class LedgerEntry:
     boot_id: str = ""  # changes do not outlive the boot they were made in
     # cdi: our spec. plain: mounts in the Allocate response. foreign: another driver's spec or runtime.
     injection: Literal["cdi", "plain", "foreign"] = "cdi"
+    pod_claim: str | None = None  # its pod's name for a claim from a template. Empty for other claims; None: unknown
 
     @cached_property
     def groups(self) -> tuple[GrantGroup, ...]:

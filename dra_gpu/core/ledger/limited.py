@@ -1,9 +1,4 @@
-"""Keeps a memory limit attached to its holder, also while release 0.1.0 shares the ledger or has taken it back.
-
-That release knows no limits. It would write such a holder's CDI spec without the hook, and it drops the keys that it
-does not know when it rewrites an entry. But it writes no spec for an entry whose injection is `plain`, and it keeps
-names. So a limited entry is stored as `plain`, and its device names or its ID say that it is limited.
-"""
+"""How a ledger entry shows that it has a memory limit. `marks` says why its names must show that too."""
 
 from dataclasses import replace
 
@@ -16,17 +11,6 @@ LIMITED_GRANT_PREFIX = "grant-limited-"  # kubelet's checkpoint keeps this ID, e
 
 def is_limited(entry: LedgerEntry) -> bool:
     return any(grant.sharing.cgroup for grant in entry.distinct_grants)
-
-
-def as_stored(entry: LedgerEntry) -> LedgerEntry:
-    return replace(entry, injection="plain") if entry.injection == "cdi" and is_limited(entry) else entry
-
-
-def as_read(entry: LedgerEntry) -> LedgerEntry:
-    if entry.injection != "plain":
-        return entry
-    marked = entry if is_limited(entry) else with_limits_by_name(entry)
-    return replace(marked, injection="cdi") if is_limited(marked) else entry
 
 
 def with_limits_by_name(entry: LedgerEntry) -> LedgerEntry:

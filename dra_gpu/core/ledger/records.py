@@ -9,7 +9,7 @@ from dataclasses import replace
 from dra_gpu.core.codec import decode, encode
 from dra_gpu.core.errors import InputError
 from dra_gpu.core.ledger.entries import GrantedDevice, LedgerEntry
-from dra_gpu.core.ledger.limited import as_read, as_stored
+from dra_gpu.core.ledger.marks import as_read, as_stored
 
 FORMAT = 1
 SUFFIX = ".holder"

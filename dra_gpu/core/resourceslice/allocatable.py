@@ -12,6 +12,7 @@ from dra_gpu.core.gpu.share_sizes import divided_bytes
 from dra_gpu.core.kube.quantity import MIB
 from dra_gpu.core.ledger.device_ref import DeviceRef, Partition, Share
 from dra_gpu.core.ledger.limited import DEVICE_MARK
+from dra_gpu.core.ledger.marks import VFIO_PREFIX
 from dra_gpu.core.resourceslice import slice_limits
 from dra_gpu.core.resourceslice.counters import FreePlacements, free_placements
 from dra_gpu.core.view import Consumable, Features, GpuPolicy
@@ -47,6 +48,37 @@ class AllocatableDevices:
 @functools.lru_cache(maxsize=256)
 def allocatable_devices(
     gpu: Gpu, number: int, policy: GpuPolicy, features: Features, limits_work: bool = True
+) -> AllocatableDevices:
+    parent = _for_containers(gpu, number, policy, features, limits_work)
+    return _with_vfio(parent, f"{VFIO_PREFIX}{number}", features) if policy.vfio else parent
+
+
+def why_no_vfio(gpu: Gpu) -> str | None:
+    if gpu.pci is None:
+        return "sysfs does not list it as a PCI device. Narrow the rule with `select`."
+    if gpu.vgpu_guest:
+        return "this is a vGPU. Narrow the rule with `select`."
+    if gpu.mig and gpu.mig.enabled:
+        return "MIG mode is on. Turn it off, or set `vfio: false` for this GPU."
+    return gpu.pci.obstacle
+
+
+def _with_vfio(parent: AllocatableDevices, name: str, features: Features) -> AllocatableDevices:
+    """It consumes all of the GPU's counters. Where it can have none, `taints` keeps it and the others apart."""
+    if reason := why_no_vfio(parent.gpu):
+        return replace(parent, warnings=(*parent.warnings, f"`vfio: true` has no effect, because {reason}"))
+    twin, counted = Device(name, DeviceRef(parent.gpu.uuid, vfio=True), on_demand=False), parent
+    if features.counters != "none" and not parent.counters and [each.ref.type for each in parent.devices] == ["gpu"]:
+        counted = replace(parent, devices=(replace(parent.devices[0], consumes={"gpu": 1}),), counters={"gpu": 1})
+    counted = replace(counted, devices=(*counted.devices, replace(twin, consumes=counted.counters)))
+    if features.counters == "slice" and counted.counters and not fits_one_slice([counted], features):
+        reason = "the GPU's other devices fill its ResourceSlice. Use fewer shares, or Kubernetes 1.35."
+        return replace(parent, warnings=(*parent.warnings, f"`vfio: true` has no effect, because {reason}"))
+    return counted
+
+
+def _for_containers(
+    gpu: Gpu, number: int, policy: GpuPolicy, features: Features, limits_work: bool
 ) -> AllocatableDevices:
     if policy.consumable:
         policy = replace(policy, shares=_consumable_as(gpu, policy.consumable, features))

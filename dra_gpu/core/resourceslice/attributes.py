@@ -5,10 +5,11 @@ import re
 from dra_gpu.core.gpu.inventory import Gpu, Inventory
 from dra_gpu.core.gpu.nvlink import nvlink_domains
 from dra_gpu.core.kinds import handler_for
-from dra_gpu.core.resourceslice.allocatable import AllocatableDevices, Device
+from dra_gpu.core.ledger.entries import GrantedDevice
+from dra_gpu.core.resourceslice.allocatable import AllocatableDevices, Device, allocatable_devices
 from dra_gpu.core.resourceslice.fields import Fields, typed
 from dra_gpu.core.resourceslice.slice_limits import ATTRIBUTES_AND_CAPACITIES
-from dra_gpu.core.view import NodeView
+from dra_gpu.core.view import Features, NodeView
 
 
 def nvlink_domain_names(view: NodeView) -> dict[str, str]:
@@ -30,6 +31,16 @@ def describe_device(
     capacity = dict(list(own.capacity.items())[: ATTRIBUTES_AND_CAPACITIES - len(attributes)])
     attributes |= list(own.optional_attributes.items())[: ATTRIBUTES_AND_CAPACITIES - len(attributes) - len(capacity)]
     return attributes, capacity
+
+
+def granted_attributes(grant: GrantedDevice, published: Device | None, view: NodeView, features: Features) -> Fields:
+    """Of a device that is no longer published, only those that every device has."""
+    gpu = next((gpu for gpu in view.inventory.gpus if gpu.uuid == grant.ref.gpu_uuid), None)
+    if gpu is None or published is None or published.ref.gpu_uuid != gpu.uuid:
+        return {"type": {"string": grant.ref.type}, **(_common_attributes(gpu, view.inventory) if gpu else {})}
+    limits_work = not view.lacks_limits(gpu.uuid)
+    parent = allocatable_devices(gpu, view.numbers[gpu.uuid], view.policy(gpu.uuid), features, limits_work)
+    return describe_device(published, parent, view.inventory, nvlink_domain_names(view)[gpu.uuid])[0]
 
 
 def _common_attributes(gpu: Gpu, inventory: Inventory) -> Fields:

@@ -10,8 +10,16 @@ MigOrder = Literal["packed", "spread"]
 
 
 def ordered_groups(parents: Sequence[AllocatableDevices], mig_order: MigOrder = "packed") -> list[list[Device]]:
-    """Every device, in groups that compete for the same requests: whole GPUs, each profile, then shares."""
-    return [_whole_gpus(parents), *_partitions(parents, mig_order), _shares(parents)]
+    """Every device, in groups that compete for the same requests: whole GPUs, each profile, shares and VFIO devices."""
+    return [_whole_gpus(parents), *_partitions(parents, mig_order), _shares(parents), _vfio(parents)]
+
+
+def _vfio(parents: Sequence[AllocatableDevices]) -> list[Device]:
+    """GPUs with no other use come first. The rest start at the far end from whole GPUs, so that fewer claims meet."""
+    twins = [(parent, device) for parent in parents for device in parent.devices if device.ref.vfio]
+    alone = [device for parent, device in twins if len(parent.devices) == 1]
+    rest = [device for parent, device in twins if len(parent.devices) > 1]
+    return alone + [device for device in rest if device.consumes] + [d for d in reversed(rest) if not d.consumes]
 
 
 def _whole_gpus(parents: Sequence[AllocatableDevices]) -> list[Device]:

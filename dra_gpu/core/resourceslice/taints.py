@@ -33,6 +33,9 @@ def device_taints(view: NodeView, parents: Sequence[AllocatableDevices]) -> dict
     for parent in parents:
         uuid = parent.gpu.uuid
         held = [grant.ref for entry, grant in grants[uuid] if not _scheduler_knows(entry, grant, published)]
+        # Without counters, the scheduler does not know that a GPU's VFIO device and its others exclude each other.
+        has_twins = parent.policy.vfio and not parent.counters
+        is_vfio_held = {grant.ref.vfio for _, grant in grants[uuid] if has_twins}
         no_room = shares_without_room(view, parent, [grant for _, grant in grants[uuid]])
         faults = [fault for fault in view.faults if fault.gpu_uuid == uuid]
         faults.sort(key=lambda fault: (not fault.failed, fault.kind, fault.xid or 0))
@@ -40,7 +43,7 @@ def device_taints(view: NodeView, parents: Sequence[AllocatableDevices]) -> dict
         no_mps = view.lacks_mps(uuid) if parent.policy.enforce_mps else None
         unshared: dict[str, Taint] = {each.kind: Taint(each.kind) for each in (no_mps, view.lacks_limits(uuid)) if each}
         withdrawn = {each.kind: Taint(each.kind) for each in view.withdrawals_of(uuid)}
-        if not (held or faults or withdrawn or no_room or unshared or refused_mode is not None):
+        if not (held or is_vfio_held or faults or withdrawn or no_room or unshared or refused_mode is not None):
             continue
         for device in parent.devices:
             taints: dict[str, Taint] = {}
@@ -52,7 +55,7 @@ def device_taints(view: NodeView, parents: Sequence[AllocatableDevices]) -> dict
             if device.ref.share:
                 taints |= unshared
             is_free = device.ref.fits(held) and _within_limits(parent, device, held)
-            if not is_free or device.name in no_room:
+            if not is_free or device.name in no_room or is_vfio_held - {device.ref.vfio}:
                 taints.setdefault(HELD, Taint(HELD))
             if device.on_demand and handler_for(device.ref).needs_mig_mode == refused_mode:
                 taints[MIG_MODE] = Taint(MIG_MODE)

@@ -81,7 +81,7 @@ def _pods(
 ) -> Iterator[PodFigures]:
     ref, instance, entry = holding.ref, holding.instance, holding.entry
     profile = gpu.mig.profile(ref.partition.profile_id) if gpu.mig and ref.partition else None
-    held_as, size, device = "whole", gpu.memory_bytes, board
+    held_as, size, device = "vfio" if ref.vfio else "whole", gpu.memory_bytes, board
     if ref.partition:
         held_as, size = (profile.name, profile.memory_bytes) if profile else ("partition", None)
         device = board.of_instance(instance.id) if instance else Readings()

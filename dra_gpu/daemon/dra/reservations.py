@@ -6,7 +6,14 @@ from dataclasses import dataclass, field, replace
 
 import structlog
 
-from dra_gpu.core.claims.allocation import Allocation, ClaimRef, describe_holders, entry_for, entry_in_use
+from dra_gpu.core.claims.allocation import (
+    Allocation,
+    ClaimRef,
+    describe_holders,
+    entry_for,
+    entry_in_use,
+    with_vfio_config,
+)
 from dra_gpu.core.claims.mps_reach import out_of_reach
 from dra_gpu.core.errors import DraGpuError, InputError, TemporaryError
 from dra_gpu.core.kube.objects import Pod
@@ -66,6 +73,8 @@ class ClaimReservations:
             entry = self._queue.reserve(entry_for(allocation, snapshot.view, snapshot.catalog, self._clock.time()))
         if not allocation.is_recorded_by(entry):
             raise Conflict((entry,))  # an earlier allocation of this claim, which is released once its pods are gone
+        if with_vfio_config(entry, allocation) is not entry:
+            entry = self._broker.amend(entry, lambda current: with_vfio_config(current, allocation))
         if not set(allocation.pods) <= set(entry.pods):
             gone = {uid for uid in entry.pods if uid not in allocation.pods and self._liveness.is_gone(uid)}
             self._broker.set_pods(entry, lambda pods: (set(pods) - gone) | set(allocation.pods))

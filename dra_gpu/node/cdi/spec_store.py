@@ -5,7 +5,10 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
+from dra_gpu.core.cdi.edits import ContainerEdits, Mount
+from dra_gpu.core.cdi.metadata import MetadataFile, request_of
 from dra_gpu.core.cdi.spec import KINDS, file_prefix
 from dra_gpu.core.ledger.entries import LedgerEntry
 from dra_gpu.core.ledger.records import SUFFIX, checked_id, from_record, to_record
@@ -16,6 +19,8 @@ OUR_MARK = b"# dra-gpu "
 HEADING = OUR_MARK + b"keeps this file in place and undoes any edit.\n"
 # Runtimes read no subfolder. The spec cannot serve as the copy, since a waiting or releasing entry has none.
 COPIES = ".dra-gpu"
+# The device metadata files, which come and go with the specs that mount them.
+METADATA = ".dra-gpu-metadata"
 
 
 class CdiSpecStore:
@@ -33,6 +38,13 @@ class CdiSpecStore:
 
     def remove(self, entry: LedgerEntry) -> None:
         _remove(self.path(entry))
+        for request in {request_of(grant) for grant in entry.grants} if entry.api == "dra" else ():
+            _remove(self._metadata_file(entry, request))
+
+    def write_metadata(self, entry: LedgerEntry, file: MetadataFile) -> ContainerEdits:
+        """Returns its mount. Call this before writing the spec."""
+        _write_if_changed(path := self._metadata_file(entry, file.request), file.content, 0o644)
+        return ContainerEdits(mounts=(Mount(str(path.absolute()), file.container_path),))
 
     def is_foreign(self, entry: LedgerEntry) -> bool:
         """Whether NVIDIA's DRA driver wrote a spec under this holder's name."""
@@ -64,12 +76,21 @@ class CdiSpecStore:
 
     def remove_leftovers(self) -> None:
         remove_leftovers(self._copies)
+        remove_leftovers(self.folder / METADATA)
+        for name in names_in(self.folder / METADATA, suffix=".metadata"):  # release 0.1.0 leaves them behind
+            holder_id = name.rpartition("_")[0]
+            spec = self.folder / f"{file_prefix('dra')}{holder_id}.yaml"
+            if not (signature(self._copies / f"{holder_id}{SUFFIX}") or signature(spec)):
+                _remove(self.folder / METADATA / name)
         for api in KINDS:
             remove_leftovers(self.folder, file_prefix(api))
 
     def _spec_file(self, entry: LedgerEntry) -> str:
         """This and the next are not Paths, which would add 4 ms to a check of benchmarks.scale's 1,000 entries."""
         return f"{self.folder}/{file_prefix(entry.api)}{checked_id(entry.id)}.yaml"
+
+    def _metadata_file(self, entry: LedgerEntry, request: str) -> Path:
+        return self.folder / METADATA / f"{checked_id(entry.id)}_{quote(request, safe='')}.metadata"
 
     def _copy_file(self, entry: LedgerEntry) -> str:
         return f"{self._copies}/{checked_id(entry.id)}{SUFFIX}"

@@ -27,6 +27,7 @@ from dra_gpu.node.limits.hook import LimitHook
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.mps.control import DaemonFailed, MpsControl, client_limits
 from dra_gpu.node.mps.protocol import MpsDaemon
+from dra_gpu.node.vfio.passthrough import Passthrough, passed_through
 
 log = structlog.get_logger()
 
@@ -46,8 +47,9 @@ class DeviceConfigurator:
         injector: Injector,
         pods_by_uid: Callable[[], Mapping[str, Pod]] = dict,
         limit_hook: LimitHook | None = None,
+        passthrough: Passthrough | None = None,
     ) -> None:
-        self._limit_hook = limit_hook
+        self._limit_hook, self._passthrough = limit_hook, passthrough
         self._machine, self._hardware, self._mps, self._pods_by_uid = machine, hardware, mps, pods_by_uid
         self.injector = injector  # replaced when the configuration changes
         self.common_edits: ContainerEdits | None = None  # as last found
@@ -80,7 +82,7 @@ class DeviceConfigurator:
         found = (lambda uuid: None) if has_spec else self._found_compute_mode
         return plan_changes(entry, others, self._gpus(entry), self.boot_id(), self._read_setting, found)
 
-    def apply(self, entry: LedgerEntry) -> None:
+    def apply(self, entry: LedgerEntry, *, is_new: bool = False) -> None:
         """Call `plan` first: this relies on the state of the GPUs that it has just read."""
         self._ended.discard(entry.id)
         for change in entry.changes:
@@ -99,6 +101,9 @@ class DeviceConfigurator:
                 self._write_setting(uuid, change.kind, DEFAULT_COMPUTE_MODE)
         for daemon in self._daemons(entry):
             self._ensure(daemon, entry)
+        for ref in entry.refs:
+            if ref.vfio and entry.injection != "foreign":  # NVIDIA's DRA driver numbers its VFIO devices otherwise
+                self._vfio().take(self._gpus(entry)[ref.gpu_uuid], is_new=is_new)
 
     def undo(self, entry: LedgerEntry, others: Sequence[LedgerEntry]) -> None:
         """Uses only the recorded changes, which another release or NVIDIA's DRA driver may have made."""
@@ -109,6 +114,9 @@ class DeviceConfigurator:
         still_needed = {name for other in clients for name in _daemon_names(other)}
         for name in _daemon_names(entry) - still_needed:
             self._mps.remove(name)
+        if rebound := {ref.gpu_uuid for ref in entry.refs if ref.vfio}:
+            for uuid in sorted(rebound - passed_through(others)):
+                self._vfio().give_back(uuid)
         for change in changes_to_undo(entry, others, self.boot_id()):
             uuid = change.gpu_uuid
             if change.partition:
@@ -125,6 +133,14 @@ class DeviceConfigurator:
         devices: dict[str, ContainerEdits] = {}
         for grant in entry.distinct_grants:
             gpu, name = gpus[grant.ref.gpu_uuid], cdi_device_name(entry, grant)
+            if grant.ref.vfio:
+                devices[name] = self._vfio().edits(gpu, grant)
+                continue
+            if gpu.pci and gpu.pci.binding != "host":
+                if not grant.admin:
+                    raise TemporaryError(f"{grant.device} is not back from vfio-pci yet. It will be tried again.")
+                devices[name] = uuid_variable(gpu.uuid)  # a monitoring agent starts without it, and must not hold it
+                continue
             location = handler_for(grant.ref).locate(gpu)
             # Admin access never creates a partition. Until somebody else does, it gets the whole GPU.
             if location is None and not grant.admin:
@@ -138,6 +154,8 @@ class DeviceConfigurator:
             if grant.sharing.cgroup:
                 edits += self._limit_edits(entry, name)
             devices[name] = devices.get(name, ContainerEdits()) + edits
+        if all(grant.ref.vfio for grant in entry.distinct_grants):
+            return ContainerEdits(), devices
         common = self.find_driver_files() + injector.for_gpus(list(gpus.values()))
         return common if can_have_extra_libcuda(entry, self._pods_of(entry)) else without_extra_libcuda(common), devices
 
@@ -153,6 +171,11 @@ class DeviceConfigurator:
             or handler_for(ref).locate(gpu) is None
             for ref in entry.refs
         )
+
+    def _vfio(self) -> Passthrough:
+        if self._passthrough is None:
+            raise TemporaryError("only `dra-gpu run` can serve a VFIO device.")
+        return self._passthrough
 
     def _limit_edits(self, entry: LedgerEntry, name: str) -> ContainerEdits:
         if self._limit_hook is None:

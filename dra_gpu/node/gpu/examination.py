@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dra_gpu.core.errors import TemporaryError
+from dra_gpu.core.gpu.bus import BusGpu
 from dra_gpu.core.gpu.health import HealthRules, after_confirmed_reset
 from dra_gpu.core.kube.driver_upgrade import Upgrade
 from dra_gpu.node.files import HostError, read_bytes, status_of
@@ -17,7 +18,7 @@ from dra_gpu.node.machine import Machine
 from dra_gpu.node.nvml.protocol import Limits
 
 
-def stored_state(machine: Machine, state_dir: Path, rules: HealthRules) -> GpuState:
+def stored_state(machine: Machine, state_dir: Path, rules: HealthRules, bus: tuple[BusGpu, ...] = ()) -> GpuState:
     """What the daemon has stored since this boot. NVML reports an XID only to processes that were watching."""
     known, files = GpuState(), StateFiles(state_dir)
     stored = files.gpu_health.load()
@@ -29,6 +30,7 @@ def stored_state(machine: Machine, state_dir: Path, rules: HealthRules) -> GpuSt
         if inventory := files.inventory.load():
             known.restore(inventory)
         known.merge_health(stored.gpus, time.monotonic())
+    known.set_bus(bus, time.monotonic())
     return known
 
 

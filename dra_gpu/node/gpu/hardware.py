@@ -13,6 +13,7 @@ from typing import Any
 
 from dra_gpu.core.codec import decode
 from dra_gpu.core.errors import TemporaryError
+from dra_gpu.core.gpu.bus import why_away
 from dra_gpu.core.gpu.health import HealthRules
 from dra_gpu.core.gpu.inventory import Fault, Gpu
 from dra_gpu.core.gpu.processes import GpuProcess
@@ -30,6 +31,7 @@ from dra_gpu.node.gpu.state_store import GpuStateStore
 from dra_gpu.node.gpu.supervisor import STOPPING, Supervisor
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.nvml.protocol import Failure, Limits
+from dra_gpu.node.vfio.bus import BusReader
 
 __all__ = ["Hardware", "HardwareState", "Limits", "discover"]
 
@@ -74,7 +76,7 @@ class Hardware:
         self._machine = machine
         self._limits = limits
         self._store = GpuStateStore(state_dir, on_change)
-        self._supervisor = Supervisor(machine, limits, self._store)
+        self._supervisor = Supervisor(machine, limits, self._store, BusReader(machine, state_dir))
         self._scraping = threading.Lock()
         self._memories = InstanceMemories()
 
@@ -171,6 +173,27 @@ class Hardware:
                 known.note_reset(gpu_uuid, time.monotonic(), done=True)
         self._supervisor.set_resetting(None)
 
+    def follow_bus(self, bus: BusReader) -> None:
+        """Replaces the reader that knows only the state folder."""
+        self._supervisor.bus = bus
+
+    def offer_vfio(self, offered: bool) -> None:
+        """Whether the inventory has each GPU's PCI facts, and the GPUs that others have bound to vfio-pci."""
+        if offered or self._supervisor.offers_vfio:
+            self._supervisor.offers_vfio = offered
+            self.read_bus()
+
+    def read_bus(self) -> None:
+        """Call this after a change to a binding. A GPU that is being rebound is then closed, as for a reset."""
+        self._supervisor.read_bus()
+
+    def wait_until_closed(self, gpu_uuid: str) -> None:
+        self._supervisor.wait_until_closed(gpu_uuid)
+
+    def why_away(self, gpu_uuid: str) -> str | None:
+        with self._store.reading() as known:
+            return why_away(known.away[gpu_uuid]) if gpu_uuid in known.away else None
+
     def require_usable(self) -> None:
         """Raises unless NVML works and may be used. Single GPUs, or all, may still not answer."""
         self.require_open()
@@ -201,7 +224,7 @@ class Hardware:
     def busy(self, ref: DeviceRef) -> bool:
         """Whether NVML lists a process there. False proves nothing: it hides those of other PID namespaces."""
         with self._store.reading() as known:
-            if known.is_gone(ref.gpu_uuid):
+            if known.is_gone(ref.gpu_uuid) or ref.gpu_uuid in known.away:
                 return False
         return bool(self._request("list the processes on", "busy", ref.gpu_uuid, ref.partition))
 
@@ -249,6 +272,8 @@ class Hardware:
     def _request(self, action: str, operation: str, gpu_uuid: str, *arguments: object) -> Any:
         cannot = f"cannot {action} {gpu_uuid}:"
         self._store.discovered.wait(self._limits.query)
+        if cause := self.why_away(gpu_uuid):
+            raise TemporaryError(f"{cannot} {cause}")
         with self._store.reading() as known:
             if known.discovery is None:
                 raise TemporaryError(f"{cannot} the GPUs are still being discovered. The log names any slow call.")

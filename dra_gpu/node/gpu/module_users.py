@@ -22,12 +22,12 @@ class ModuleUser:
     pod_uid: str | None
 
 
-def module_users(machine: Machine) -> Iterator[ModuleUser]:
-    """The processes that have one of its device nodes open. Without hostPID, only those of our own pod are seen."""
+def module_users(machine: Machine, nodes: re.Pattern[str] = DEVICE_NODE) -> Iterator[ModuleUser]:
+    """The processes that have one of these device nodes open. Without hostPID, only those of our own pod are seen."""
     for name in filter(str.isdigit, names_in(machine.proc)):
         process = machine.proc / name
         with contextlib.suppress(OSError):  # it has ended, or is not ours to see
-            if any(map(_is_device_node, (process / "fd").iterdir())):
+            if any(_is_device_node(each, nodes) for each in (process / "fd").iterdir()):
                 pod_uid = pod_uid_of((process / "cgroup").read_text(errors="replace"))
                 command = (process / "comm").read_text(errors="replace").strip()
                 yield ModuleUser(int(name), command, pod_uid)
@@ -40,7 +40,7 @@ def dependent_modules(machine: Machine) -> list[str]:
     return sorted(found - UNLOADED_BY_THE_OPERATOR)
 
 
-def _is_device_node(descriptor: Path) -> bool:
+def _is_device_node(descriptor: Path, nodes: re.Pattern[str]) -> bool:
     with contextlib.suppress(FileNotFoundError):
-        return bool(DEVICE_NODE.search(str(descriptor.readlink())))
+        return bool(nodes.search(str(descriptor.readlink())))
     return False

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import structlog
 from dra_gpu.core.gpu.inventory import Gpu
 from dra_gpu.core.gpu.naming import assign_numbers
 from dra_gpu.core.ledger.entries import LedgerEntry
+from dra_gpu.core.ledger.marks import GPU_NUMBER
 from dra_gpu.node.files import Signature, disk_error, replace_file, signature
 from dra_gpu.node.ledger.locks import Locks
 
@@ -85,6 +85,6 @@ class Names:
             int(found[1]): grant.ref.gpu_uuid
             for entry in self._entries()
             for grant in entry.distinct_grants
-            if entry.api == "dra" and (found := re.match(r"gpu-(\d+)", grant.device))
+            if entry.api == "dra" and (found := GPU_NUMBER.match(grant.device))
         }
         return {uuid: number for number, uuid in boards.items()}

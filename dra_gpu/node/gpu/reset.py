@@ -11,6 +11,7 @@ from typing import TypeVar
 import structlog
 
 from dra_gpu.core.errors import DraGpuError, TemporaryError
+from dra_gpu.core.gpu.bus import why_away
 from dra_gpu.core.gpu.inventory import Gpu
 from dra_gpu.core.gpu.repair import cause_of
 from dra_gpu.core.gpu.reset import ResetError, SavedSettings, saved_layout, setback_of, why_not_alone
@@ -54,7 +55,7 @@ class GpuResetter:
         """Why no attempt would succeed."""
         if self._hardware.is_confidential(gpu.uuid):
             return "It is in confidential computing mode, and would have to be attested again."
-        return why_not_alone(gpu)
+        return why_away(gpu) or why_not_alone(gpu)
 
     def reset(self, uuid: str, *, keep_layout: bool = True) -> None:
         """Call this inside `Maintenance.take`. Raises ResetError, or another TemporaryError if it is cut short."""
@@ -146,7 +147,7 @@ class GpuResetter:
         try:
             if saved.persistent:
                 with contextlib.suppress(TemporaryError):  # the reset then says that the GPU is in use
-                    self._set_persistence(uuid, False)
+                    set_persistence(self._machine, uuid, False)
             self._run_nvidia_smi(uuid, lock)
             was_reset = True
         except ResetError as error:
@@ -187,7 +188,7 @@ class GpuResetter:
         hardware = self._hardware
         if saved.persistent:  # first, or the GPU would forget the others with its last client
             hardware.require_usable()
-            self._set_persistence(uuid, True)
+            set_persistence(self._machine, uuid, True)
         if not check and saved == SavedSettings(saved.persistent):
             return
         gpu = hardware.refresh(uuid)  # before any instance hides whether a row remap has ended
@@ -203,11 +204,12 @@ class GpuResetter:
             if instance.compute_slices:  # one without is offered to nobody, and cannot be made through `hardware`
                 hardware.create_partition(uuid, instance.partition, instance.compute_slices)
 
-    def _set_persistence(self, uuid: str, enabled: bool) -> None:
-        status, output = run_nvidia_smi(self._machine.driver_root, "-pm", str(int(enabled)), "-i", uuid)
-        if status:
-            state = "on" if enabled else "off"
-            raise TemporaryError(f"cannot turn persistence mode {state} for {uuid}: {_summary(output)}.")
+
+def set_persistence(machine: Machine, uuid: str, enabled: bool) -> None:
+    status, output = run_nvidia_smi(machine.driver_root, "-pm", str(int(enabled)), "-i", uuid)
+    if status:
+        state = "on" if enabled else "off"
+        raise TemporaryError(f"cannot turn persistence mode {state} for {uuid}: {_summary(output)}.")
 
 
 def _if_readable(read: Callable[[], T]) -> T | None:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from dra_gpu.core.gpu.bus import BusGpu, binding_trouble, with_bus
 from dra_gpu.core.gpu.health import (
     GpuHealth,
     HealthRules,
@@ -50,6 +51,9 @@ class GpuState:
         self.incomplete = False  # some GPU has never been read in full
         # Seen to lack a prerequisite, without persistence mode. Each close would take it away again.
         self.costly_to_close: set[str] = set()
+        self.bus: tuple[BusGpu, ...] = ()  # empty unless VFIO passthrough is in use
+        self.away: dict[str, Gpu] = {}  # by UUID: those that NVML cannot see, or must keep off
+        self.returning: dict[str, tuple[BusGpu, float]] = {}  # by address, with when each was seen to be back
         self._versions: tuple[str, int | None] | None = None
         self._read_at: dict[str, float] = {}
         self._epoch = 0
@@ -59,6 +63,23 @@ class GpuState:
     def restore(self, inventory: Inventory) -> None:
         self._versions = inventory.driver_version, inventory.cuda_version
         self.gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
+
+    def set_bus(self, bus: tuple[BusGpu, ...], now: float) -> None:
+        """A GPU that comes back stays away until a discovery has looked for it, since no older session can see it."""
+        was_away = {each.pci.address: each for each in self.bus if each.pci.is_away}
+        self.bus, is_away = bus, {each.pci.address for each in bus if each.pci.is_away}
+        self.returning |= {address: (each, now) for address, each in was_away.items()}
+        self.returning = {address: since for address, since in self.returning.items() if address not in is_away}
+        self._find_away(now)
+
+    def _find_away(self, now: float) -> None:
+        inventory, before = self.full_inventory(), self.away
+        self.away = {gpu.uuid: gpu for gpu in (inventory.gpus if inventory else ()) if gpu.pci and gpu.pci.is_away}
+        for uuid in (self.away.keys() - before.keys()) & self.gpu_health.keys():
+            self.note_reset(uuid, now, done=False)
+        for uuid in before.keys() - self.away.keys():
+            if self.health(uuid).sample.reach != "ok":  # release 0.1.0 has taken it for lost
+                self._set_health(uuid, GpuHealth(changed=now))
 
     def merge_health(self, gpu_health: Mapping[str, GpuHealth], now: float) -> None:
         """Take the health that another instance saved, where it is newer than ours."""
@@ -100,6 +121,9 @@ class GpuState:
         if driver_changed or upgraded or (self.discovery and self.discovery.problem and not discovery.problem):
             self._epoch += 1
         self.discovery = discovery
+        if self.returning:
+            self.returning = {address: since for address, since in self.returning.items() if since[1] > discovery.at}
+            self._find_away(discovery.at)
         if discovery.problem or discovery.driver_version is None:
             return
         self._versions = discovery.driver_version, discovery.cuda_version
@@ -108,7 +132,7 @@ class GpuState:
                 self._remove_stale_addresses(report.gpu)
                 self.gpus.setdefault(report.uuid, report.gpu)
             self.apply_report(report)
-        missing = self.gpus.keys() - {report.uuid for report in discovery.reports}
+        missing = self.gpus.keys() - {report.uuid for report in discovery.reports} - self.away.keys()
         failures = dict(discovery.unidentified)
         for uuid in missing:
             # Indexes can shift, so while any GPU is unidentified, this one's absence is not proven.
@@ -120,7 +144,11 @@ class GpuState:
 
     def apply_report(self, report: Report) -> None:
         known = self.gpus.get(report.uuid)
-        if known is None or report.at < self._read_at.get(report.uuid, 0):
+        if (
+            known is None
+            or (report.failure and report.uuid in self.away)
+            or report.at < self._read_at.get(report.uuid, 0)
+        ):
             return
         self._read_at[report.uuid] = report.at
         if report.gpu and not report.failure:
@@ -180,12 +208,21 @@ class GpuState:
         gpus = sorted(self.gpus.values(), key=lambda gpu: (gpu.pci_bus_id is None, gpu.pci_bus_id or "", gpu.index))
         return Inventory(*self._versions, tuple(gpus))
 
+    def full_inventory(self) -> Inventory | None:
+        """With what the PCI bus adds to NVML's."""
+        bus = {each.pci.address: each for each in self.bus}
+        for address, (each, _) in self.returning.items():
+            bus[address] = replace(each, pci=replace(each.pci, binding="returning" if each.before else "boot"))
+        return with_bus(self.inventory(), tuple(bus.values()))
+
     def state(self) -> HardwareState | None:
         if self.discovery is None:
             return None
-        inventory, problem = self.inventory(), self.discovery.problem
+        inventory, problem = self.full_inventory(), self.discovery.problem
         gpus = inventory.gpus if inventory else ()
-        faults = [fault for gpu in gpus for fault in self.faults(gpu.uuid)]
+        faults = [fault for gpu in gpus if gpu.uuid not in self.away for fault in self.faults(gpu.uuid)]
+        if self.away and len(self.away) >= max(len(gpus), len(self.bus)):
+            problem = None  # NVML has no GPU to find, and the node may not even have the NVIDIA driver
         if problem:  # running pods have their own sessions, and may be fine
             faults += [Fault(gpu.uuid, "driver-unavailable", problem, failed=False) for gpu in gpus]
         problem = problem or self._no_answer_problem(self.discovery)
@@ -200,7 +237,7 @@ class GpuState:
 
     def _no_answer_problem(self, discovery: Discovery) -> str | None:
         """If no GPU at all answers, the problem is the node's."""
-        samples = [self.health(uuid).sample for uuid in self.gpus]
+        samples = [self.health(uuid).sample for uuid in self.gpus if uuid not in self.away]
         if not all(sample.reach in ("hung", "error") for sample in samples):
             return None
         failures = [failure for _, failure in discovery.unidentified] + [r.failure for r in discovery.reports]
@@ -213,6 +250,8 @@ class GpuState:
             for index, failure in (discovery.unidentified if self.incomplete else ())
         ]
         for gpu in gpus:
+            if trouble := binding_trouble(gpu):
+                warnings.append(trouble)
             if gpu.mig and gpu.mig.pending != gpu.mig.enabled:
                 mode = "on" if gpu.mig.pending else "off"
                 warnings.append(f"MIG mode on {gpu.uuid} will be {mode} after its next reset.")

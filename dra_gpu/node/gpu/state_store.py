@@ -68,7 +68,7 @@ class GpuStateStore:
                 pass
 
     def _save_inventory(self) -> None:
-        inventory = self._known.inventory() if self.state is None else self.state.inventory
+        inventory = self._known.inventory()
         if inventory and inventory != self._saved_inventory and self._files.inventory.save(inventory):
             self._saved_inventory = inventory
 

@@ -3,6 +3,7 @@
 The monitor watches the sound GPUs. A GPU that must stay closed is reached through a child that lives for one request.
 """
 
+import contextlib
 import math
 import threading
 import time
@@ -16,6 +17,7 @@ import structlog
 
 from dra_gpu.core.gpu.inventory import GpuInstance
 from dra_gpu.core.ledger.device_ref import Partition
+from dra_gpu.node.files import HostError
 from dra_gpu.node.gpu import host
 from dra_gpu.node.gpu.attachment import Holders, Unneeded, gpus_to_watch
 from dra_gpu.node.gpu.child import CHECK_THE_DRIVER, Child, Notification, RequestError
@@ -29,6 +31,7 @@ from dra_gpu.node.gpu.state import GpuState
 from dra_gpu.node.gpu.state_store import GpuStateStore
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.nvml.protocol import Failure, Limits, Report, SlowCall, Target, XidEvent
+from dra_gpu.node.vfio.bus import BusReader
 
 SETTLED_POLLS = 2  # between rounds while a monitor watches, since it reports trouble at once
 # Times the wait for a GPU whose mode is in use: long enough for an administrator to repeat the command.
@@ -40,7 +43,8 @@ log = structlog.get_logger()
 
 
 class Supervisor:
-    def __init__(self, machine: Machine, limits: Limits, store: GpuStateStore) -> None:
+    def __init__(self, machine: Machine, limits: Limits, store: GpuStateStore, bus: BusReader) -> None:
+        self.bus, self.offers_vfio = bus, False  # call `read_bus` after a change to either
         self.holders = Holders()  # call `wake` after a change to either
         self.unneeded = Unneeded()
         self.closed_because: str | None = None  # while set, no child is started
@@ -59,8 +63,12 @@ class Supervisor:
         self._renewals = Renewals()
         self._pending_since: dict[str, float] = {}
         self._resetting: str | None = None  # a GPU's UUID
+        self._moving: frozenset[str] = frozenset()  # the UUIDs of the GPUs that any instance is rebinding
+        self._follows_bus = False
+        self._bus_lock = threading.Lock()  # taken before the store's lock, and after `_lock`
 
     def start(self) -> None:
+        self._read_bus_if_possible()
         with self._lock:
             if not self.closed_because:
                 self._discovery.start(self._fingerprint.take(), watching=False)
@@ -87,12 +95,39 @@ class Supervisor:
 
     def set_resetting(self, uuid: str | None) -> None:
         """That GPU is neither watched nor probed. Returns once no child has it open, or one has had its time."""
-        deadline = time.monotonic() + self._limits.query
         with self._lock:
             self._resetting = uuid
             self._wake.set()
-            while uuid and self._may_have_open(uuid) and time.monotonic() < deadline:
+        if uuid:
+            self.wait_until_closed(uuid)
+
+    def wait_until_closed(self, uuid: str) -> None:
+        deadline = time.monotonic() + self._limits.query
+        with self._lock:
+            while self._may_have_open(uuid) and time.monotonic() < deadline:
                 self._lock.wait(self._limits.poll / 20)
+
+    def read_bus(self) -> None:
+        """Raises HostError."""
+        with self._bus_lock:
+            bus = self.bus.read(offered=self.offers_vfio)
+            self._follows_bus = bool(bus) or self.offers_vfio
+            with self._store.reading() as known:
+                if bus == known.bus:
+                    return
+            with self._store.changing() as known:
+                known.set_bus(bus, time.monotonic())
+                self._moving = frozenset(u for u, gpu in known.away.items() if gpu.pci and gpu.pci.binding == "moving")
+        self._wake.set()
+
+    def _read_bus_if_possible(self) -> None:
+        with contextlib.suppress(HostError):
+            self.read_bus()
+
+    @property
+    def _shut(self) -> frozenset[str]:
+        """The GPUs that no child may have open."""
+        return self._moving | {self._resetting} if self._resetting else self._moving
 
     def _may_have_open(self, uuid: str) -> bool:
         alive = (child for child in self._children if not child.gone)
@@ -102,7 +137,7 @@ class Supervisor:
 
     def _may_ask(self) -> bool:
         """A request that has waited for a reset long enough goes ahead, so that the neighbours' pods still start."""
-        return self._stopped or not (self._children.has_outdated() or (self._resetting and self._children.opens_all))
+        return self._stopped or not (self._children.has_outdated() or (self._shut and self._children.opens_all))
 
     def request(self, operation: str, target: Target, *arguments: object) -> Any:
         """Raises RequestError or HostError. Every operation is idempotent, so a new session may repeat it."""
@@ -168,6 +203,8 @@ class Supervisor:
             seconds = self._limits.poll
             try:
                 self._store.sync()
+                if self._follows_bus:
+                    self._read_bus_if_possible()
                 fingerprint = self._fingerprint.take()
                 with self._lock:
                     if not self._stopped:
@@ -186,7 +223,9 @@ class Supervisor:
             discovery.needed = True
         if reason := self.closed_because:
             self._close(reason, now)
-        elif not self._resetting:
+        elif not self._shut:
+            with self._store.reading() as known:
+                discovery.needed |= bool(known.returning) and discovery.child is None
             discovery.reconcile(fingerprint, now, watching=monitor.child is not None)
         with self._store.reading() as known:
             watched, closing, probed = self._plan(known, now)
@@ -212,21 +251,20 @@ class Supervisor:
         if known.discovery is None or known.discovery.problem:
             return {}, {}, {}
         held, unneeded = self.holders.gpus | known.costly_to_close, self.unneeded
-        sound = {uuid for uuid in known.gpus if known.may_keep_open(uuid, held=uuid in held)}
+        present = known.gpus.keys() - known.away.keys()
+        sound = {uuid for uuid in present if known.may_keep_open(uuid, held=uuid in held)}
         never_seen = {Target(index).name for index, _ in known.discovery.unidentified if known.incomplete}
         watched = gpus_to_watch(
-            known.gpus.keys() | never_seen,
+            present | never_seen,
             sound=sound,
             yielding=self._yielding(known, now),
             held=held,
             unneeded=unneeded,
             opens_all=known.discovery.opens_all,
         )
-        shut = {
-            uuid for uuid in known.gpus if self._resetting and (known.discovery.opens_all or uuid == self._resetting)
-        }
+        shut = present if self._shut and known.discovery.opens_all else self._shut
         watched -= shut
-        closed = known.gpus.keys() - watched - shut
+        closed = present - watched - shut
         to_read = {uuid for uuid in closed if known.faults(uuid) or uuid not in unneeded.gpus}
         if to_read and known.discovery.opens_all:
             to_read |= closed - sound  # the same child has them open, and their reset may be all that we wait for
@@ -253,6 +291,7 @@ class Supervisor:
         return {uuid for uuid, since in self._pending_since.items() if now - since < longest}
 
     def _apply_discovery(self, child: Child, found: Discovery) -> bool:
+        self._read_bus_if_possible()  # another instance may just have passed a GPU through, which is then not lost
         with self._lock:
             if self._stopped or self.closed_because or child is self._discovery.interrupted:
                 return False
@@ -300,6 +339,8 @@ class Supervisor:
             message = Report(message.target.uuid, time.monotonic(), failure=message.failure())
         if self._stopped or (child is self._discovery.child and not is_monitor):
             return  # a discovery's reports are applied together when it ends
+        if isinstance(message, Report) and message.failure:
+            self._read_bus_if_possible()
         if isinstance(message, XidEvent):
             self._apply_xid(child, message)
         elif message.failure and message.failure.node_wide:

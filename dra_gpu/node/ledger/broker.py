@@ -12,7 +12,8 @@ from dataclasses import replace
 
 import structlog
 
-from dra_gpu.core.cdi.spec import cdi_spec
+from dra_gpu.core.cdi.metadata import MetadataFile, request_of
+from dra_gpu.core.cdi.spec import cdi_device_name, cdi_spec
 from dra_gpu.core.errors import DraGpuError, TemporaryError
 from dra_gpu.core.ledger.entries import LedgerEntry, conflicts
 from dra_gpu.node.cdi.spec_store import CdiSpecStore
@@ -58,9 +59,10 @@ class Broker:
         runtime_knows_gids: Callable[[], bool] = lambda: False,
         on_change: Callable[[], None] = lambda: None,
         why_taken: Callable[[Collection[str]], str | None] = lambda gpu_uuids: None,
+        metadata: Callable[[LedgerEntry], Iterable[MetadataFile]] = lambda entry: (),
     ) -> None:
         """`why_taken` says whether one of those GPUs is under maintenance."""
-        self._why_taken = why_taken
+        self._why_taken, self._metadata = why_taken, metadata
         self._ledger, self._locks, self._specs, self._configurator = ledger, locks, specs, configurator
         self._runtime_knows_gids, self._on_change = runtime_knows_gids, on_change
         self._release_errors: dict[str, str] = {}  # by holder, as last logged
@@ -115,6 +117,11 @@ class Broker:
 
     def set_pods(self, entry: LedgerEntry, change: Callable[[tuple[str, ...]], Iterable[str]]) -> None:
         self._update(entry, lambda current: replace(current, pods=tuple(sorted(set(change(current.pods))))))
+
+    def amend(self, entry: LedgerEntry, change: Callable[[LedgerEntry], LedgerEntry]) -> LedgerEntry:
+        """For a change that leaves the entry's devices as they are."""
+        with self._work_lock(entry):
+            return self._update(entry, change)
 
     def begin_release(self, entry: LedgerEntry, more_pods: Iterable[str]) -> LedgerEntry:
         """Mark the entry as releasing, and make the release wait for these pods too.
@@ -221,7 +228,7 @@ class Broker:
 
             active = self._update(entry, record_intent)
             self.restore_copy(active)  # the copy must exist before anything is changed or granted
-            self._configurator.apply(active)
+            self._configurator.apply(active, is_new=entry.state == "reserved")
             self._write_spec(active)
         except DraGpuError:
             if entry.state == "reserved":
@@ -236,6 +243,9 @@ class Broker:
         theirs = entry.injection == "foreign" and (entry.api == "legacy" or self._specs.is_foreign(entry))
         if entry.injection != "plain" and not theirs:
             common, devices = self._configurator.edits(entry)
+            mounts = {file.request: self._specs.write_metadata(entry, file) for file in self._metadata(entry)}
+            for grant in entry.grants if mounts else ():
+                devices[cdi_device_name(entry, grant)] += mounts[request_of(grant)]
             self._specs.write(entry, cdi_spec(entry.api, common, devices, gids=self._runtime_knows_gids()))
 
     def _roll_back(self, entry: LedgerEntry) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 import pynvml
 
 from dra_gpu.core.gpu.inventory import Gpu
-from dra_gpu.node.files import raise_unless_absent, read_text
 from dra_gpu.node.nvml.calls import DENIED, NAMES, UNSUPPORTED, CallError, call, optional, unless
+from dra_gpu.node.pci import numa_node_of, number_in, pcie_root_of
 
 # Spelt as NVIDIA's DRA driver publishes them, since selectors compare these strings.
 ARCHITECTURES = {
@@ -169,28 +169,9 @@ def with_sysfs(gpu: Gpu, sys_root: Path) -> Gpu:
     if not gpu.pci_bus_id:
         return gpu
     folder = sys_root / "bus/pci/devices" / gpu.pci_bus_id
-    numa_node = _number_in(folder / "numa_node")
     return replace(
         gpu,
-        pci_class=_number_in(folder / "class"),
-        pcie_root=_pcie_root(folder),
-        numa_node=numa_node if numa_node is not None and numa_node >= 0 else None,
+        pci_class=number_in(folder / "class"),
+        pcie_root=pcie_root_of(folder),
+        numa_node=numa_node_of(folder),
     )
-
-
-def _number_in(path: Path) -> int | None:
-    try:
-        return int(read_text(path), 0)
-    except ValueError:
-        return None
-
-
-def _pcie_root(folder: Path) -> str | None:
-    try:
-        root = folder.resolve(strict=True).relative_to((folder.parents[3] / "devices").resolve()).parts[0]
-    except OSError as error:
-        raise_unless_absent(folder, error)
-        return None
-    except (ValueError, IndexError):
-        return None
-    return root if root.startswith("pci") else None

@@ -37,4 +37,12 @@ from dra_gpu.sim.control.inject import (
     slow,
     xid,
 )
+from dra_gpu.sim.control.iommu import (
+    add_iommu,
+    add_pci_function,
+    pci_driver,
+    remove_vfio_module,
+    set_iommu_group,
+    set_vfio_at_boot,
+)
 from dra_gpu.sim.control.observe import attached, settings_history, show, uuid_of

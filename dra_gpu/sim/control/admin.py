@@ -14,6 +14,7 @@ from dra_gpu.sim.create import check_driver_version, lists_unattached
 from dra_gpu.sim.mig_client import has_subscriber
 from dra_gpu.sim.models import HOPPER
 from dra_gpu.sim.notify import notify
+from dra_gpu.sim.pci import Kernel
 from dra_gpu.sim.persistence import start_if_stopped
 from dra_gpu.sim.state import Board, Confidential, FabricState, GpuInstance, GpuState, Node, Refusal, ResetOutcome
 from dra_gpu.sim.store import Store, is_locked
@@ -170,6 +171,7 @@ def _restart(store: Store, change: Callable[[Node], Node], *, new_boot: bool = F
 
 def reboot(folder: Path) -> None:
     _restart(open_store(folder), lambda node: replace(node, driver_loaded=True, faults=()), new_boot=True)
+    Kernel(open_store(folder)).boot()
 
 
 def unload_driver(folder: Path) -> None:
@@ -219,7 +221,7 @@ def remove(folder: Path, gpu: int | str) -> None:
 
 def restore(folder: Path, gpu: int | str) -> None:
     store, board = open_gpu(folder, gpu)
-    if not board.present:
+    if not (board.present or board.unbound):
         store.change_gpu(board.uuid, lambda state: _reset(store, board, state))
         _change_node_and_files(store, lambda node: _with_board(node, board, present=True))
 

@@ -11,6 +11,7 @@ runtimeClass: {create: false}
 containerd: {cdi: keep}
 legacy: {mode: ""}
 mig: {dynamic: false}
+vfio: {enabled: false}
 migManager: {enabled: false, config: {}}
 mps: {enabled: auto, keepPodSpec: true, resources: {}}
 config: {map: {}, fallbackStrategies: [named, single]}

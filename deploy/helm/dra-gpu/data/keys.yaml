@@ -8,14 +8,14 @@ effective:
     securityContext, serviceAccount, nameOverride, fullnameOverride, namespaceOverride, global, kubeletPlugin, featureGates,
     consumableShares, nvidiaCDIHookPath, nvidiaDevRoot, migStrategy, gdrcopyEnabled, gdsEnabled, mofedEnabled, devicePlugin,
     gfd, cdi, evictOverusingPods, migManager,
-    runtimeClass, containerd, makeRoom,
+    runtimeClass, containerd, makeRoom, vfio,
   ]
   cdi: [nvidiaHookPath]
   config: [map, name, default, fallbackStrategies]
   devicePlugin: [enabled, containers]
   devicePlugin.containers: [main]
   devicePlugin.containers.main: [env]
-  featureGates: [DynamicMIG, MPSSupport, ConsumableShares]
+  featureGates: [DynamicMIG, MPSSupport, ConsumableShares, PassthroughSupport, DeviceMetadata]
   gfd: []
   image: [repository, tag, digest, pullPolicy]
   kubeletPlugin: [

@@ -35,6 +35,7 @@ The values in force, as YAML: ours, overlaid with those that NVIDIA's charts spe
 
 {{- $gates := default dict $v.featureGates }}
 {{- if $gates.DynamicMIG }}{{ $_ = set $v.mig "dynamic" true }}{{ end }}
+{{- if $gates.PassthroughSupport }}{{ $_ = set $v.vfio "enabled" true }}{{ end }}
 {{- if $gates.MPSSupport }}{{ $_ = set $v.mps "enabled" true }}{{ end }}
 {{- /* YAML reads a bare `off` as false. */}}
 {{- $noPlugin := and (not $v.legacy.mode) (eq (toString $devicePlugin.enabled) "false") }}

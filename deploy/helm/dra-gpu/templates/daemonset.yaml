@@ -10,6 +10,7 @@
 {{- $env := include "dra-gpu.nvidiaVariables" $v | fromYaml }}
 {{- with $v.legacy.mode }}{{ $_ := set $env "LEGACY_MODE" . }}{{ end }}
 {{- if $v.mig.dynamic }}{{ $_ := set $env "MIG_DEFAULT" "dynamic" }}{{ end }}
+{{- if $v.vfio.enabled }}{{ $_ := set $env "VFIO_DEFAULT" "true" }}{{ end }}
 {{- if $v.migManager.enabled }}{{ $_ := set $env "MIG_DEFAULT" "label" }}{{ end }}
 {{- if $v.migManager.config.name }}{{ $_ := set $env "MIG_PARTED_CONFIG_FILE" "/etc/mig-parted/config.yaml" }}{{ end }}
 {{- with $v.migManager.config.default }}{{ $_ := set $env "DEFAULT_MIG_CONFIG" . }}{{ end }}
@@ -84,6 +85,12 @@ spec:
       {{- end }}
       {{- include "dra-gpu.placement" $v | trim | nindent 6 }}
       {{- with include "dra-gpu.simulation" (list . $v) }}{{ nindent 6 . }}{{ end }}
+      {{- if and $v.simulation.gpus $v.vfio.enabled }}
+        - name: simulate-iommu
+          {{- include "dra-gpu.container" (list . $v) | nindent 10 }}
+          args: [sim, iommu, {{ clean $v.simulation.path | quote }}]
+          volumeMounts: {{- include "dra-gpu.machineMounts" $v | nindent 12 }}
+      {{- end }}
       {{- if not $v.simulation.gpus }}
       {{- /* A driver container, whose root is below /run, has a daemon of its own. */}}
       {{- $daemonRoot := ternary $v.nvidiaDriverRoot "/" (hasPrefix "/run/" $v.nvidiaDriverRoot) }}

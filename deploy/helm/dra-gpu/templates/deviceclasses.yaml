@@ -1,5 +1,5 @@
 {{- $v := include "dra-gpu.values" . | fromYaml }}
-{{- range $type, $name := dict "gpu" "gpu.nvidia.com" "mig" "mig.nvidia.com" "share" "shared.gpu.nvidia.com" }}
+{{- range $type, $name := dict "gpu" "gpu.nvidia.com" "mig" "mig.nvidia.com" "share" "shared.gpu.nvidia.com" "vfio" "vfio.gpu.nvidia.com" }}
 {{- if or (eq $type "share") (not (include "dra-gpu.leavesClass" (list $ $name))) }}
 ---
 apiVersion: {{ include "dra-gpu.resourceApi" $ }}
