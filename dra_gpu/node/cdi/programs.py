@@ -88,6 +88,10 @@ def run_nvidia_smi(
     return run_program([program, *arguments], seconds or NVIDIA_SMI_SECONDS, env, inherit=inherit)
 
 
+def summary(output: str) -> str:
+    return " ".join(output.split())[:400].rstrip(".") or "it printed nothing"
+
+
 def load_uvm(root: Root) -> None:
     """Try to load nvidia-uvm, which on a fresh boot waits for the first CUDA program."""
     program = find_program(root, "nvidia-modprobe")

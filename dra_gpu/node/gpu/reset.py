@@ -16,9 +16,10 @@ from dra_gpu.core.gpu.inventory import Gpu
 from dra_gpu.core.gpu.repair import cause_of
 from dra_gpu.core.gpu.reset import ResetError, SavedSettings, saved_layout, setback_of, why_not_alone
 from dra_gpu.core.ledger.changes import without_our_changes
-from dra_gpu.node.cdi.programs import missing_program, run_nvidia_smi
+from dra_gpu.node.cdi.programs import missing_program, run_nvidia_smi, summary
 from dra_gpu.node.files import HostError, disk_errors
 from dra_gpu.node.gpu.hardware import Hardware
+from dra_gpu.node.gpu.persistence import set_persistence
 from dra_gpu.node.gpu.time_slice import get_time_slice, set_time_slice
 from dra_gpu.node.ledger.locks import Locks
 from dra_gpu.node.ledger.maintenance import Maintenance
@@ -171,7 +172,7 @@ class GpuResetter:
             if (outcome := setback_of(status, output)) is None:
                 return
             if outcome != "in-use" or self._clock.monotonic() >= patience:
-                raise ResetError(outcome, f"nvidia-smi exited with {status}: {_summary(output)}. {REMEDIES[outcome]}")
+                raise ResetError(outcome, f"nvidia-smi exited with {status}: {summary(output)}. {REMEDIES[outcome]}")
             self._clock.sleep(PAUSE_SECONDS)
 
     def _restore(self, uuid: str, saved: SavedSettings, *, check: bool) -> None:
@@ -205,13 +206,6 @@ class GpuResetter:
                 hardware.create_partition(uuid, instance.partition, instance.compute_slices)
 
 
-def set_persistence(machine: Machine, uuid: str, enabled: bool) -> None:
-    status, output = run_nvidia_smi(machine.driver_root, "-pm", str(int(enabled)), "-i", uuid)
-    if status:
-        state = "on" if enabled else "off"
-        raise TemporaryError(f"cannot turn persistence mode {state} for {uuid}: {_summary(output)}.")
-
-
 def _if_readable(read: Callable[[], T]) -> T | None:
     try:
         return read()
@@ -220,7 +214,3 @@ def _if_readable(read: Callable[[], T]) -> T | None:
     except DraGpuError as error:
         log.info("a setting is unknown, so it is not restored after the reset", reason=str(error))
         return None
-
-
-def _summary(output: str) -> str:
-    return " ".join(output.split())[:400].rstrip(".") or "it printed nothing"

@@ -1,7 +1,6 @@
 """Takes a GPU from the NVIDIA driver for a VFIO grant, and gives it back as it was."""
 
 import contextlib
-import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -17,7 +16,7 @@ from dra_gpu.core.ledger.device_ref import DeviceRef
 from dra_gpu.core.ledger.entries import GrantedDevice, LedgerEntry
 from dra_gpu.node.files import status_of
 from dra_gpu.node.gpu.hardware import Hardware
-from dra_gpu.node.gpu.reset import set_persistence
+from dra_gpu.node.gpu.persistence import set_persistence
 from dra_gpu.node.ledger.locks import Locks
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.vfio.binder import Binder, StuckUnbind
@@ -125,7 +124,7 @@ class Passthrough:
         address = binding.address
         if not self.binder.is_writing(address):
             return
-        if time.monotonic() > self._let_go_at.get(address, -math.inf) + LET_GO_SECONDS:
+        if time.monotonic() > self._let_go_at.setdefault(address, time.monotonic()) + LET_GO_SECONDS:
             self._let_go_at[address] = time.monotonic()
             with self._moving(binding):
                 self._hardware.wait_until_closed(binding.gpu.uuid)

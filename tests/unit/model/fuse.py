@@ -21,7 +21,7 @@ class Fuse:
         self._path = path
 
     def light(self, steps):
-        """Call this in the victim. It takes that many steps, or all if None."""
+        """Call this in the victim. It takes that many steps, or those before the one of that name, or all if None."""
         self._path.write_text(f"{os.getpid()} {steps}\n")
         sys.addaudithook(lambda event, arguments: event in AUDITED and self.before(AUDITED[event]))
         os.fsync = self.counting("fsync", os.fsync)
@@ -40,7 +40,7 @@ class Fuse:
         victim, allowed = heading.split()
         with self._path.open("a") as file:
             file.write(f"{step}\n")
-        if str(len(taken)) == allowed:
+        if allowed in (str(len(taken)), step):
             os.kill(int(victim), signal.SIGKILL)
             os.kill(os.getpid(), signal.SIGKILL)  # the NVML child ends with its parent
 

@@ -1,0 +1,68 @@
+"""A virtual machine's pod beside containers, on one node."""
+
+import json
+
+import pytest
+
+from dra_gpu.core.cdi.metadata import BASE
+from dra_gpu.sim import control
+from tests.cluster.manifests import claim, claim_pod, legacy_pod, opaque, pod, request
+from tests.cluster.partitions import COUNTERS_AND_TAINTS
+from tests.waiting import wait_for
+
+VFIO = "vfio.gpu.nvidia.com"
+FOR_KUBEVIRT = {
+    "apiVersion": "resource.nvidia.com/v1beta1",
+    "kind": "VfioDeviceConfig",
+    "iommu": {"backendPolicy": "LegacyOnly", "enableAPIDevice": True},
+}
+BUS_ID = "resource.kubernetes.io/pciBusID"
+SHAPES = [
+    pytest.param(False, id="by withdrawal"),
+    pytest.param(True, id="by counters", marks=pytest.mark.cluster(gates=COUNTERS_AND_TAINTS)),
+]
+
+
+def metadata_in(namespace, name):
+    """By path."""
+    paths = namespace.sh(name, f"find {BASE} -type f").split()
+    return {path.removeprefix(BASE): json.loads(namespace.sh(name, f"cat {path}")) for path in paths}
+
+
+@pytest.mark.parametrize("counters", SHAPES)
+def test_one_node_serves_a_virtual_machine_a_claim_and_a_legacy_pod(
+    counters, cluster, make_gpus, start_driver, node, namespace
+):
+    control.add_iommu(gpus := make_gpus("l4:3"))
+    driver = start_driver(gpus, {"gpus": [{"vfio": True}]})
+    namespace.run(claim_pod("vm", request("board", VFIO), config=[opaque(FOR_KUBEVIRT)]))
+    (device,) = namespace.allocated("vm")
+    minor = int(device.removeprefix("gpu-vfio-"))
+    if not counters and not cluster.options.has_gate("DRAPartitionableDevices"):
+        wait_for(lambda: f"gpu-{minor}" not in node.offered(), "the GPU's twin to be withdrawn")
+    node.wait_allocatable(2)
+    namespace.run(claim("named"), pod("container", claims=["named"]))
+    node.wait_allocatable(1)
+    namespace.run(legacy_pod("legacy"))
+    assert sorted([minor, *namespace.gpus_in("container"), *namespace.gpus_in("legacy")]) == [0, 1, 2]
+
+    assert control.pci_driver(gpus, minor) == "vfio-pci"
+    seen = namespace.sh("vm", "find /dev /usr /lib -path '*vfio/*' -o -iname '*nvidia*' -o -name 'libcuda*' || true")
+    assert sorted(seen.split()) == [f"/dev/vfio/{20 + minor}", "/dev/vfio/vfio"]
+    assert namespace.sh("vm", "env | grep -i -e nvidia -e gpu_").split() == ["NVIDIA_VISIBLE_DEVICES=void"]
+    ((path, file),) = metadata_in(namespace, "vm").items()
+    assert path == "/resourceclaimtemplates/vm/board/gpu.nvidia.com-metadata.json"
+    (described,) = file["requests"][0]["devices"]
+    assert (file["podClaimName"], file["requests"][0]["name"], described["name"]) == ("vm", "board", device)
+    assert described["attributes"][BUS_ID] == node.devices()[device]["attributes"][BUS_ID]
+    assert list(metadata_in(namespace, "container")) == ["/resourceclaims/named/gpu/gpu.nvidia.com-metadata.json"]
+
+    wait_for(lambda: "passthrough" in cluster.run("kubectl", "gpu", "status", check=False).stdout, "status to tell")
+    namespace.wait_pending(namespace.create(claim_pod("next")))
+    driver.restart()
+    namespace.delete("vm")
+    namespace.wait_running("next")
+    assert namespace.gpus_in("next") == [minor]
+    assert control.uuid_of(gpus, minor) in namespace.sh("next", "nvidia-smi -L")
+    assert control.pci_driver(gpus, minor) == "nvidia"
+    assert "gpu-lost" not in driver.log()
