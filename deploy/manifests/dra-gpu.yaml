@@ -264,6 +264,19 @@ spec:
     - cel:
         expression: device.driver == 'gpu.nvidia.com' && (device.attributes['gpu.nvidia.com'].type == 'share' || device.attributes['gpu.nvidia.com'].type == 'gpu' && has(device.attributes['gpu.nvidia.com'].consumable))
 ---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: vfio.gpu.nvidia.com
+  labels:
+    app.kubernetes.io/name: "dra-gpu"
+    app.kubernetes.io/instance: "dra-gpu"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'vfio'
+---
 # Catches at `kubectl apply` the mistakes that would otherwise leave a pod in ContainerCreating.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -296,10 +309,16 @@ spec:
   validations:
     - expression: variables.configs.all(c, c.?apiVersion.orValue('') == 'resource.nvidia.com/v1beta1')
       message: opaque.parameters.apiVersion must be resource.nvidia.com/v1beta1
-    - expression: variables.configs.all(c, c.?kind.orValue('') in ['GpuConfig', 'MigDeviceConfig'])
-      message: opaque.parameters.kind must be GpuConfig or MigDeviceConfig
-    - expression: variables.configs.all(c, c.all(key, key in ['apiVersion', 'kind', 'sharing']))
-      message: opaque.parameters has an unknown field; its fields are apiVersion, kind and sharing
+    - expression: variables.configs.all(c, c.?kind.orValue('') in ['GpuConfig', 'MigDeviceConfig', 'VfioDeviceConfig'])
+      message: opaque.parameters.kind must be GpuConfig or MigDeviceConfig, or VfioDeviceConfig for a virtual machine
+    - expression: >-
+        variables.configs.all(c, c.all(key, key in ['apiVersion', 'kind', c.kind == 'VfioDeviceConfig' ? 'iommu' : 'sharing']))
+      message: opaque.parameters has an unknown field; its fields are apiVersion, kind and sharing, or iommu in a VfioDeviceConfig
+    - expression: >-
+        variables.configs.all(c, !has(c.iommu) || c.iommu == null || type(c.iommu) == map && c.iommu.all(key,
+          key == 'backendPolicy' && (c.iommu[key] == null || c.iommu[key] in ['', 'LegacyOnly', 'PreferIommuFD']) ||
+          key == 'enableAPIDevice' && (c.iommu[key] == null || type(c.iommu[key]) == bool)))
+      message: opaque.parameters.iommu has two fields, backendPolicy (LegacyOnly or PreferIommuFD) and enableAPIDevice (true or false)
     - expression: variables.configs.all(c, !has(c.sharing) || c.sharing == null || type(c.sharing) == map)
       message: "opaque.parameters.sharing must be an object, such as {strategy: MPS}"
     - expression: variables.sharing.all(s, s.all(key, key in ['strategy', 'timeSlicingConfig', 'mpsConfig']))

@@ -297,8 +297,8 @@ class OperatorValues:
         if self._get("sandboxWorkloads.enabled"):
             self._loss(
                 "sandboxWorkloads",
-                "dra-gpu has no VFIO passthrough or vGPU management, so these stay with the Operator. Keep dra-gpu off "
-                "their nodes with nodeSelector.",
+                "dra-gpu has no vGPU management, and serves VFIO passthrough only to claims, with vfio.enabled. Keep "
+                "it off the nodes that stay with the Operator, with nodeSelector.",
             )
         if self._get("gpuCluster.deployCR"):
             self._loss(

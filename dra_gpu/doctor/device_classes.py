@@ -4,6 +4,7 @@ from http import HTTPStatus
 
 from dra_gpu.core.deviceplugin.plan import GPU_RESOURCE
 from dra_gpu.core.errors import DraGpuError
+from dra_gpu.core.kinds.vfio import VfioHandler
 from dra_gpu.core.kube.objects import Json, pod_from
 from dra_gpu.core.resourceslice.device_classes import class_specs
 from dra_gpu.doctor.facts import NodeFacts
@@ -19,7 +20,8 @@ def classes(facts: NodeFacts) -> Outcomes:
     if isinstance(client, DraGpuError) or isinstance(features, DraGpuError):
         raise Skipped("it needs the API server.")
     found = _list(client, f"/apis/resource.k8s.io/{features.api_version}/deviceclasses")
-    if found is not None and (missing := class_specs().keys() - {each["metadata"]["name"] for each in found}):
+    wanted = class_specs().keys() - ([] if facts.config.offers_vfio else [VfioHandler.device_class])
+    if found is not None and (missing := wanted - {each["metadata"]["name"] for each in found}):
         yield warning(
             f"there is no DeviceClass {' or '.join(sorted(missing))}, so claims for it stay pending. Installing or "
             "upgrading the chart creates it, unless nvidiaDeviceClasses is skip."

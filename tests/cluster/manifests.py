@@ -6,6 +6,7 @@ Keyword arguments in camelCase go into the object as they are: `pod("a", hostPID
 from dra_gpu.sim.cluster.images import BUSYBOX
 
 GPU, MIG, SHARE = "gpu.nvidia.com", "mig.nvidia.com", "shared.gpu.nvidia.com"
+VFIO = "vfio.gpu.nvidia.com"
 IDLE = "trap 'exit 0' TERM; sleep inf & wait"
 
 

@@ -224,6 +224,7 @@ def check_claim_configs(cluster):
         {"sharing": slicing},
         {"sharing": slicing | {"timeSlicingConfig": {"interval": "Long"}}},
         {"kind": "MigDeviceConfig", **mps()},
+        {"kind": "VfioDeviceConfig", "iommu": {"backendPolicy": "PreferIommuFD", "enableAPIDevice": True}},
         mps(defaultActiveThreadPercentage=100, defaultPinnedDeviceMemoryLimit="10Gi", multiUser=True),
         mps(defaultPinnedDeviceMemoryLimit=2**30, defaultPerDevicePinnedMemoryLimit={"0": "1Gi"}),
     ]:
@@ -235,6 +236,9 @@ def check_claim_configs(cluster):
         ({"apiVersion": "gpu.resource.nvidia.com/v1alpha1"}, "apiVersion must be resource.nvidia.com/v1beta1"),
         ({"kind": "GPUConfig"}, "kind must be GpuConfig or MigDeviceConfig"),
         ({"strategy": "MPS"}, "parameters has an unknown field"),
+        ({"iommu": {}}, "parameters has an unknown field"),
+        ({"kind": "VfioDeviceConfig", "iommu": {"backendPolicy": "Legacy"}}, "LegacyOnly or PreferIommuFD"),
+        ({"kind": "VfioDeviceConfig", "iommu": {"enableAPIDevice": "true"}}, "true or false"),
         ({"sharing": "MPS"}, "sharing must be an object"),
         ({"sharing": {}}, "strategy must be TimeSlicing or MPS"),
         ({"sharing": {"strategy": "mps"}}, "strategy must be TimeSlicing or MPS"),
@@ -363,5 +367,5 @@ def test_another_charts_device_classes_are_left_alone_or_adopted(cluster, instal
 
     upgrade("--set=nvidiaDeviceClasses=adopt", "--take-ownership", "--force-conflicts")
     upgrade("--set=nvidiaDeviceClasses=auto")
-    assert owners() == dict.fromkeys([manifests.GPU, manifests.MIG, manifests.SHARE], RELEASE)
+    assert owners() == dict.fromkeys([manifests.GPU, manifests.MIG, manifests.SHARE, manifests.VFIO], RELEASE)
     assert api.get("deviceclasses", manifests.GPU)["metadata"]["uid"] == theirs["metadata"]["uid"]

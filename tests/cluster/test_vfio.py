@@ -6,11 +6,11 @@ import pytest
 
 from dra_gpu.core.cdi.metadata import BASE
 from dra_gpu.sim import control
-from tests.cluster.manifests import claim, claim_pod, legacy_pod, opaque, pod, request
+from tests.cluster.manifests import VFIO, claim, claim_pod, legacy_pod, opaque, pod, request
 from tests.cluster.partitions import COUNTERS_AND_TAINTS
+from tests.releases import RELEASES, in_history, install
 from tests.waiting import wait_for
 
-VFIO = "vfio.gpu.nvidia.com"
 FOR_KUBEVIRT = {
     "apiVersion": "resource.nvidia.com/v1beta1",
     "kind": "VfioDeviceConfig",
@@ -18,8 +18,8 @@ FOR_KUBEVIRT = {
 }
 BUS_ID = "resource.kubernetes.io/pciBusID"
 SHAPES = [
-    pytest.param(False, id="by withdrawal"),
-    pytest.param(True, id="by counters", marks=pytest.mark.cluster(gates=COUNTERS_AND_TAINTS)),
+    "by withdrawal",
+    pytest.param("by counters", marks=[pytest.mark.cluster(gates=COUNTERS_AND_TAINTS), pytest.mark.long]),
 ]
 
 
@@ -29,16 +29,16 @@ def metadata_in(namespace, name):
     return {path.removeprefix(BASE): json.loads(namespace.sh(name, f"cat {path}")) for path in paths}
 
 
-@pytest.mark.parametrize("counters", SHAPES)
+@pytest.mark.parametrize("exclusion", SHAPES)
 def test_one_node_serves_a_virtual_machine_a_claim_and_a_legacy_pod(
-    counters, cluster, make_gpus, start_driver, node, namespace
+    exclusion, cluster, make_gpus, start_driver, node, namespace
 ):
     control.add_iommu(gpus := make_gpus("l4:3"))
     driver = start_driver(gpus, {"gpus": [{"vfio": True}]})
     namespace.run(claim_pod("vm", request("board", VFIO), config=[opaque(FOR_KUBEVIRT)]))
     (device,) = namespace.allocated("vm")
     minor = int(device.removeprefix("gpu-vfio-"))
-    if not counters and not cluster.options.has_gate("DRAPartitionableDevices"):
+    if not cluster.options.has_gate("DRAPartitionableDevices"):
         wait_for(lambda: f"gpu-{minor}" not in node.offered(), "the GPU's twin to be withdrawn")
     node.wait_allocatable(2)
     namespace.run(claim("named"), pod("container", claims=["named"]))
@@ -59,6 +59,8 @@ def test_one_node_serves_a_virtual_machine_a_claim_and_a_legacy_pod(
 
     wait_for(lambda: "passthrough" in cluster.run("kubectl", "gpu", "status", check=False).stdout, "status to tell")
     namespace.wait_pending(namespace.create(claim_pod("next")))
+    explained = cluster.run("kubectl", "gpu", "explain", "next", "-n", namespace.name, check=False).stdout
+    assert f"{namespace.name}/vm" in explained, explained
     driver.restart()
     namespace.delete("vm")
     namespace.wait_running("next")
@@ -66,3 +68,31 @@ def test_one_node_serves_a_virtual_machine_a_claim_and_a_legacy_pod(
     assert control.uuid_of(gpus, minor) in namespace.sh("next", "nvidia-smi -L")
     assert control.pci_driver(gpus, minor) == "nvidia"
     assert "gpu-lost" not in driver.log()
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not in_history(RELEASES["0.1.0"]), reason="this checkout lacks the release's commit")
+def test_release_0_1_0_gives_a_guests_gpu_to_no_container(make_gpus, start_driver, node, namespace):
+    control.add_iommu(gpus := make_gpus("l4:2"))
+    driver = start_driver(gpus, {"gpus": [{"vfio": True}]})
+    namespace.run(claim_pod("vm", request("board", VFIO), config=[opaque(FOR_KUBEVIRT)]))
+    minor = int(namespace.allocated("vm")[0].removeprefix("gpu-vfio-"))
+    (spec,) = node.cdi_specs()
+    granted = spec.read_text()
+    driver.stop()
+
+    released = start_driver(gpus, program=(install(RELEASES["0.1.0"]).python, "-P", "-m", "dra_gpu"))
+    namespace.run(claim_pod("container"))
+    assert namespace.gpus_in("container") == [1 - minor]
+    namespace.wait_pending(namespace.create(claim_pod("next")))
+    node.wait_allocatable(0)
+    assert spec.read_text() == granted
+    namespace.delete("vm")
+    wait_for(lambda: len(node.ledger_entries()) == 1, "the release to drop the guest's entry")
+    assert (namespace.phase("next"), control.pci_driver(gpus, minor)) == ("Pending", "vfio-pci")
+    assert "amaged" not in released.log()
+    released.stop()
+
+    driver.start()
+    namespace.wait_running("next")
+    assert (namespace.gpus_in("next"), control.pci_driver(gpus, minor)) == ([minor], "nvidia")

@@ -251,7 +251,7 @@ def test_xid_lists_add_up_and_bad_items_in_variables_are_skipped():
 def test_nvidias_gates_and_shares():
     assert config(FEATURE_GATES="DynamicMIG=true,MPSSupport=true,") == Config(default_mig="dynamic")
     assert config(MIG_DEFAULT="dynamic", CONSUMABLE_SHARES="disabled") == Config(default_mig="dynamic")
-    assert len(config(FEATURE_GATES="PassthroughSupport=true,MPSSupport=false").warnings) == 2
+    assert len(config(FEATURE_GATES="FabricManagerPartitioning=true,MPSSupport=false").warnings) == 2
     assert "expected Name=true" in refusal("", FEATURE_GATES="DynamicMIG")
     for value, shares in {"4": 4, "memory": "memory", "unlimited": "unlimited", "500": 500}.items():
         assert config(CONSUMABLE_SHARES=value) == Config(default_shares=shares)

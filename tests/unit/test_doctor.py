@@ -509,3 +509,21 @@ def test_neither_doctor_nor_inspect_opens_nvml_during_a_driver_upgrade(node, mon
 def test_the_docs_list_exactly_the_checks():
     text = (Path(__file__).parents[2] / "docs/doctor.md").read_text()
     assert re.findall(r"^\| `([\w-]+)` \|", text.partition("## Checks")[2], re.M) == list(CHECKS)
+
+
+def test_it_says_why_a_gpu_is_not_offered_to_virtual_machines(node):
+    (config := node.folder / "config.yaml").write_text("gpus: [{vfio: true}]")
+    control.add_iommu(node.sim)
+    control.set_iommu_group(node.sim, 1, None)
+    found = node.examine("--config", config)["vfio"]
+    assert re.fullmatch("warning: gpu-0 .* vfio_pci, which is not loaded.*\nfailed: gpu-1 .* no IOMMU group.*\n", found)
+
+    control.set_iommu_group(node.sim, 1, 21)
+    for minor in 0, 1:
+        control.set_vfio_at_boot(node.sim, minor)
+    control.reboot(node.sim)
+    control.unload_driver(node.sim)
+    found = node.examine("--config", config)
+    assert found["vfio"].count("ok: gpu-") == 2
+    assert found["kernel-driver"].startswith("ok: every GPU is bound")
+    assert found["gpus"].startswith("skipped: NVML cannot check gpu-0")

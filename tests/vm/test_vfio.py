@@ -13,8 +13,8 @@ from tests.vm.guest import Guest
 GPU = "0000:01:00.0"
 DEVICES = (
     *("-machine", "kernel-irqchip=split", "-device", "intel-iommu,intremap=on"),
-    *("-device", "pcie-root-port,id=port,chassis=1"),
-    *("-device", "edu,bus=port,addr=0.0,multifunction=on", "-device", "pci-serial,bus=port,addr=0.1"),
+    *("-device", "pcie-root-port,id=slot1,chassis=1"),
+    *("-device", "edu,bus=slot1,addr=0.0,multifunction=on", "-device", "pci-serial,bus=slot1,addr=0.1"),
     # The guest has no Python, so it reads this machine's, with our code.
     *("-virtfs", "local,path=/,mount_tag=outside,security_model=none,readonly=on,multidevs=remap"),
 )

@@ -11,6 +11,8 @@ import pytest
 
 from dra_gpu.core.errors import DeviceUnavailable, TemporaryError
 from dra_gpu.core.kube.node_status import ANNOTATION
+from dra_gpu.core.ledger.device_ref import DeviceRef
+from dra_gpu.core.ledger.entries import LedgerEntry
 from dra_gpu.core.ledger.records import from_record
 from dra_gpu.kube.informer import Informer
 from dra_gpu.node.vfio import passthrough
@@ -128,6 +130,9 @@ def test_a_gpu_goes_to_a_guest_without_a_fault_and_comes_back_as_it_was(make_nod
     assert not {"GPUUnhealthy", "GPUFailed", "LeftoverState"} & {*node.daemon.events}
     report = json.loads(node.cluster.node["metadata"]["annotations"][ANNOTATION])
     assert [(gpu["index"], gpu.get("passthrough")) for gpu in report["gpus"]] == [(0, True), (1, None)]
+    monitoring = replace(node.daemon.ledger.get(neighbour.claim.uid).grants[0], ref=DeviceRef(node.rig.uuids[0]))
+    admin = LedgerEntry("agent", "dra", "active", (replace(monitoring, admin=True),))
+    assert [edits.device_nodes for edits in node.daemon.configurator.edits(admin)[1].values()] == [()]
     assert "virtual machine" in node.daemon.steps["resets"].run.__self__._resetter.why_not(node.rig.gpu(0))
 
     node.end(guest)
@@ -137,6 +142,21 @@ def test_a_gpu_goes_to_a_guest_without_a_fault_and_comes_back_as_it_was(make_nod
     assert "/dev/nvidia1" in node.nodes_of(neighbour)
     node.rig.until_watched(0, 1)
     assert node.faults_seen() == set()
+
+
+@pytest.mark.long
+def test_a_second_instance_lets_go_of_the_gpu_and_does_not_take_it_for_lost(make_node):
+    node = make_node()
+    node.rig.until_watched(0, 1)
+    other = node.rig.hardware
+    other.offer_vfio(True)
+    node.rig.start()
+    node.start()
+    guest = node.claim("gpu-vfio-0")
+    wait_for(lambda: other.why_away(node.rig.uuids[0]), "the other instance to see it")
+    node.end(guest)
+    wait_for(lambda: not other.why_away(node.rig.uuids[0]), "the other instance to see it back")
+    assert (other.compute_mode(node.rig.uuids[0]), node.faults_seen()) == (0, set())
 
 
 def test_the_only_gpu_can_go_and_a_reboot_or_a_lost_state_folder_does_not_strand_it(make_node):
@@ -187,6 +207,7 @@ def test_a_gpu_that_was_bound_at_boot_is_offered_as_it_is_and_left_so(make_node,
     assert list(node.daemon.events) == []
 
 
+@pytest.mark.long
 def test_a_known_gpu_keeps_its_name_when_it_is_bound_at_the_next_boot(make_node):
     node = make_node()
     node.start()

@@ -31,7 +31,8 @@ spec:
       message: opaque.parameters.apiVersion must be resource.nvidia.com/v1beta1
     - expression: variables.configs.all(c, c.?kind.orValue('') in ['GpuConfig', 'MigDeviceConfig', 'VfioDeviceConfig'])
       message: opaque.parameters.kind must be GpuConfig or MigDeviceConfig, or VfioDeviceConfig for a virtual machine
-    - expression: variables.configs.all(c, c.all(key, key in ['apiVersion', 'kind', c.kind == 'VfioDeviceConfig' ? 'iommu' : 'sharing']))
+    - expression: >-
+        variables.configs.all(c, c.all(key, key in ['apiVersion', 'kind', c.kind == 'VfioDeviceConfig' ? 'iommu' : 'sharing']))
       message: opaque.parameters has an unknown field; its fields are apiVersion, kind and sharing, or iommu in a VfioDeviceConfig
     - expression: >-
         variables.configs.all(c, !has(c.iommu) || c.iommu == null || type(c.iommu) == map && c.iommu.all(key,
