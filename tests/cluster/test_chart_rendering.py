@@ -452,3 +452,11 @@ def test_values_as_windows_saves_them_get_the_mps_daemonset(tmp_path):
 def test_limits_on_memory_alone_need_no_mps_daemonset(enforce, runs_mps):
     values = f"config: {{map: {{default: {{gpus: [{{shares: 4, enforce: {enforce}}}]}}}}}}"
     assert (("DaemonSet", "dra-gpu-mps") in render(values)) is runs_mps
+
+
+@pytest.mark.parametrize("values", ["vfio: {enabled: true}", "featureGates: {PassthroughSupport: true}"])
+def test_passthrough_sets_one_variable_and_adds_no_privilege(values):
+    default, objects = render(), render(values)
+    assert "VFIO_DEFAULT" not in variables(default)
+    pod_of(objects)["containers"][0]["env"].remove({"name": "VFIO_DEFAULT", "value": "true"})
+    assert objects == default

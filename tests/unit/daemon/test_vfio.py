@@ -326,7 +326,7 @@ def test_release_0_1_0_takes_the_entry_for_a_whole_gpu_and_we_finish_what_it_lea
 
 
 def killed(node, method, guest, steps):
-    """Runs the method in a process that dies before the step of that number or name. Returns the steps that it reached."""
+    """Runs the method in a process that dies before the step of that number or name. Returns those it reached."""
     fuse = Fuse(path := node.cluster.folder / "fuse")
     program = ("env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "tests.unit.model.fused_sysfs")
     machine = replace(node.rig.machine, sysfs_command=(*program, str(path), str(node.rig.sim)))
