@@ -32,9 +32,13 @@ def _load(host_root: str, module: str) -> str:
         if host_root != "/":
             os.chroot(host_root)
             os.chdir("/")
-        os.execvp("modprobe", ["modprobe", module])
+        # Not execvp, which imports a module, and Python's own files are now out of reach.
+        for folder in os.environ["PATH"].split(":"):
+            if os.access(program := f"{folder}/modprobe", os.X_OK):
+                os.execv(program, [program, module])
     except OSError as error:
         return f"cannot run the node's modprobe: {error.strerror}"
+    return "the node has no modprobe"
 
 
 if __name__ == "__main__":
