@@ -2,6 +2,7 @@
 
 from http import HTTPStatus
 
+from dra_gpu.core.config.model import Config
 from dra_gpu.core.deviceplugin.plan import GPU_RESOURCE
 from dra_gpu.core.errors import DraGpuError
 from dra_gpu.core.kinds.vfio import VfioHandler
@@ -20,7 +21,8 @@ def classes(facts: NodeFacts) -> Outcomes:
     if isinstance(client, DraGpuError) or isinstance(features, DraGpuError):
         raise Skipped("it needs the API server.")
     found = _list(client, f"/apis/resource.k8s.io/{features.api_version}/deviceclasses")
-    wanted = class_specs().keys() - ([] if facts.config.offers_vfio else [VfioHandler.device_class])
+    offers_vfio = isinstance(facts.given_config, Config) and facts.given_config.offers_vfio
+    wanted = class_specs().keys() - ([] if offers_vfio else [VfioHandler.device_class])
     if found is not None and (missing := wanted - {each["metadata"]["name"] for each in found}):
         yield warning(
             f"there is no DeviceClass {' or '.join(sorted(missing))}, so claims for it stay pending. Installing or "

@@ -159,7 +159,16 @@ def entry(name, state="active"):
 
 def test_without_kubelet_or_a_cluster_it_says_what_it_could_not_check(node):
     found = node.examine()
-    assert having("ok", found) == [*list(CHECKS)[:5], "leftovers", "hooks", "config", "models", "mps", "memory-limits"]
+    assert having("ok", found) == [
+        *list(CHECKS)[:5],
+        "leftovers",
+        "hooks",
+        "config",
+        "models",
+        "mps",
+        "memory-limits",
+        "vfio",
+    ]
     assert having("skipped", found) == [
         check for check in list(CHECKS)[8:] if check not in ("config", "models", "mps", "memory-limits")
     ]
@@ -183,6 +192,7 @@ def test_a_working_node_passes(node):
     assert set(CHECKS) - set(having("ok", found)) == {"cluster", "feature-gates", "device-classes"}
     # Without the flags, the running daemon's configuration and readiness are unknown.
     assert set(having("skipped", unasked)) - set(having("skipped", found)) == {
+        "vfio",
         "config",
         "mps",
         "memory-limits",
