@@ -170,7 +170,7 @@ def test_without_kubelet_or_a_cluster_it_says_what_it_could_not_check(node):
         "vfio",
     ]
     assert having("skipped", found) == [
-        check for check in list(CHECKS)[8:] if check not in ("config", "models", "mps", "memory-limits")
+        check for check in list(CHECKS)[8:] if check not in ("config", "models", "mps", "memory-limits", "vfio")
     ]
     assert found["persistence"].startswith("warning: persistence mode is off on gpu-0, gpu-1,")
     assert found["gpus"].startswith("ok: NVML shows no fault on 2 NVIDIA L4. It tells of no earlier XID")
