@@ -185,7 +185,9 @@ def holders(device_index: DeviceIndex, devices: Iterable[Device]) -> list[str]:
     names: list[str] = []
     for device in devices:
         legacy = [f"{device_index.legacy_holder(held)} (legacy)" for held in device.report.get("held", ())]
-        names += [*map(str, device.users)] or legacy or ["a holder outside DRA"]
+        siblings = device_index.by_gpu.get((device.pool, device.gpu), ())
+        twins = [str(user) for other in siblings if "-vfio-" in device.name + other.name for user in other.users]
+        names += [*map(str, device.users)] or legacy or twins or ["a holder outside DRA"]
     return names
 
 
