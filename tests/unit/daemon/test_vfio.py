@@ -331,7 +331,7 @@ def killed(node, method, guest, steps):
     program = ("env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "tests.unit.model.fused_sysfs")
     machine = replace(node.rig.machine, sysfs_command=(*program, str(path), str(node.rig.sim)))
     task = (node.cluster, machine, node.daemon.config, method, (guest,), fuse, steps)
-    assert exit_status_of(node.rig.hardware, *task) == (0 if steps is None else -9)
+    assert exit_status_of(node.rig.hardware, *task) in (0, -9)
     return fuse.remove()
 
 
@@ -355,34 +355,27 @@ def test_a_kill_between_unbind_and_bind_recovers_in_both_directions(make_node):
 
 @pytest.mark.long
 @pytest.mark.timeout(1800)
-def test_a_kill_at_every_step_recovers(make_node):
+@pytest.mark.parametrize("when", ["prepare, then retried", "prepare, then abandoned", "unprepare"])
+def test_a_kill_at_every_step_recovers(make_node, when):
     node = make_node(prepare=as_administered)
     node.start()
     node.kernel.load("vfio-pci")
-    before, sysfs = node.board(0), Sysfs(node.rig.machine)
-
-    def new_guest():
-        return node.cluster.bind(claim=node.cluster.new_claim("gpu-vfio-0"))
-
-    def ended(guest):
-        node.cluster.stop(guest)
-        guest.phase = "Succeeded"
-        return guest
-
-    preparing = killed(node, "prepare", guest := new_guest(), None)
-    unpreparing = killed(node, "unprepare", ended(guest), None)
-    assert "bind" in {*preparing} & {*unpreparing}
-    for step, is_retried in itertools.product(range(len(preparing)), (True, False)):
-        killed(node, "prepare", guest := new_guest(), step)
-        if is_retried:
+    before, sysfs, method = node.board(0), Sysfs(node.rig.machine), when.partition(",")[0]
+    for step in itertools.count():
+        guest = node.cluster.bind(claim=node.cluster.new_claim("gpu-vfio-0"))
+        if method == "unprepare":
+            node.daemon.prepare(guest)
+            node.cluster.stop(guest)
+            guest.phase = "Succeeded"
+        steps = killed(node, method, guest, step)
+        if when.endswith("retried"):
             node.daemon.prepare(guest)
             assert sysfs.obstacle(node.address(0), rebinding=False) is None
             assert (node.driver(0), node.nodes_of(guest)) == ("vfio-pci", ["/dev/vfio/20"])
         node.end(guest)
-        assert (node.board(0), node.daemon.ledger.read()) == (before, ()), f"after a kill before step {step}"
-    for step in range(len(unpreparing)):
-        killed(node, "unprepare", ended(guest := node.claim("gpu-vfio-0")), step)
-        node.daemon.unprepare(guest)
-        assert (node.board(0), node.daemon.ledger.read()) == (before, ()), f"after a kill before step {step}"
+        assert (node.board(0), node.daemon.ledger.read()) == (before, ()), f"after a kill at the end of {steps}"
+        if len(steps) <= step:  # it has lived to the end
+            break
+    assert steps.count("bind") == 2
     assert "gpu-0" in node.offered()
     assert node.faults_seen() == set()
