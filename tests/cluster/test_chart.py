@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from dra_gpu.core.kube.conditions import REBOOT
 from dra_gpu.sim.cluster.annotator import REASON, REFUSAL
 from dra_gpu.sim.cluster.api import ApiError
 from dra_gpu.sim.cluster.driver import example
@@ -101,10 +102,13 @@ def test_install_upgrade_and_uninstall(version, chart, node, namespace):
     node.wait_allocatable(8)
 
     chart.uninstall()
+    node.patch_conditions(chart.api, [{"type": REBOOT, "status": "True", "reason": "Test"}])
+    assert node.conditions()
     last_steps = (ROOT / "docs/install.md").read_text().rpartition("```sh")[2].partition("```")[0]
     chart.cluster.run("sh", "-ec", last_steps, env={"NODE": node.name})
     metadata = node.get()["metadata"]
     assert [key for key in metadata["labels"] | metadata["annotations"] if "nvidia" in key] == []
+    assert not node.conditions()
     assert (list(node.cdi_folder.iterdir()), node.state_folder.exists()) == ([], False)
 
 
