@@ -43,7 +43,7 @@ test-unit: $(VENV)/.installed ## Run the tests that need neither root nor a netw
 test-cluster: setup ## Run the tests on real Kubernetes
 	$(PYTEST) -m "not long" tests/cluster
 
-test-long: setup ## Run the tests that take minutes each
+test-long: setup ## Run the slow tests that `make test` leaves out
 	$(PYTEST) -m long --timeout=3600
 
 test-vm: setup ## Run GPU pods on an emulated node with cgroup v2 and systemd

@@ -29,6 +29,5 @@ class KeptGpus:
         return min(in_force.values(), default=None)
 
     def _in_force(self) -> dict[Order, float]:
-        node, now = self._node.get(), self._clock.time()
-        found = keep_orders(node.annotations) if node else ()
-        return {order: left for order in found if (left := seconds_left(order, now))}
+        found = keep_orders(node.annotations) if (node := self._node.get()) else ()
+        return {order: left for order in found if (left := seconds_left(order, self._clock.time()))}

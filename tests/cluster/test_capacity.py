@@ -63,6 +63,7 @@ def test_mps_replicas_and_shares_are_offered_only_once_the_mps_pod_runs(start_dr
         wait_all_put_back(node, driver.gpus)
 
 
+@pytest.mark.long
 def test_kubelet_takes_a_replica_for_each_mib_of_four_gpus_and_more_are_refused(start_driver, namespace, node):
     def sliced(count):
         sharing = {"timeSlicing": {"resources": [{"name": "nvidia.com/gpu", "replicas": count}]}}

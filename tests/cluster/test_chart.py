@@ -112,6 +112,7 @@ def test_install_upgrade_and_uninstall(version, chart, node, namespace):
     assert (list(node.cdi_folder.iterdir()), node.state_folder.exists()) == ([], False)
 
 
+@pytest.mark.long
 def test_a_rolling_upgrade_fails_no_prepare_and_keeps_the_slices(chart, node, namespace):
     slices = {each["metadata"]["uid"] for each in node.slices()}
     roll_under(chart, namespace, [claim_churn(namespace)])
@@ -218,6 +219,7 @@ def test_a_runtime_without_cdi_is_reported_and_no_pod_starts_without_its_gpu(ins
     assert len(namespace.gpus_in(namespace.run(manifests.legacy_pod("legacy")))) == 1
 
 
+@pytest.mark.long
 def test_a_rotated_token_is_used(make_chart, cluster, namespace, tmp_path):
     """Kubelet rotates a token after 8 minutes at the earliest, so the test stands in for it."""
     chart, api = make_chart("h100:1"), cluster.api

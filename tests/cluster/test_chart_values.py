@@ -52,6 +52,7 @@ def install(cluster, namespace):
     return run
 
 
+@pytest.mark.long
 def test_published_shapes_install_or_are_refused_with_the_fix(install):
     for name, case in PUBLISHED.items():
         result, daemonsets = install(case["values"])
@@ -139,6 +140,7 @@ def mps_pod_and_daemon(chart):
     return chart.pod("mps")["metadata"]["uid"], shown(chart.gpus)[0]["mps"]["pid"]
 
 
+@pytest.mark.long
 def test_the_device_plugins_values_serve_mps_and_upgrade_under_a_client(make_chart, node, namespace):
     values = MPS_CPU
     for name in "default affinity of the DRA chart", "hardened container", "homelab with a runtime class":

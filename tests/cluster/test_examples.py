@@ -98,6 +98,7 @@ def test_whole_gpus(chart, cluster, namespace):
     assert len({uuid for uuids in seen.values() for uuid in uuids}) == 6
 
 
+@pytest.mark.long
 def test_the_cuda_check(install_chart, namespace):
     chart = install_chart("h100:2")
     template, pod = example("cuda-check.yaml", chart.pod()["spec"]["containers"][0]["image"])
@@ -128,6 +129,7 @@ def test_the_cuda_check(install_chart, namespace):
     assert held not in by_status["ok"] and "confined to the CDI spec" in by_status["ok"]
 
 
+@pytest.mark.long
 def test_sharing(install_chart, namespace):
     config = {"gpus": [{"select": "device.attributes['gpu.nvidia.com'].productName.contains('L4')", "shares": 4}]}
     chart = install_chart("h100:2,l4:1", config, {"mps": {"enabled": True}})

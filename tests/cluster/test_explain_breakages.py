@@ -169,6 +169,7 @@ def test_names_the_cause_of_each_broken_pod(cluster, node, namespace, make_names
 
 
 @pytest.mark.cluster(containerd=2)
+@pytest.mark.long
 def test_names_what_breaks_every_pod_of_a_node(cluster, node, namespace, install_chart):
     chart, where = install_chart("l4:3"), ["-n", namespace.name]
     node.wait_allocatable(3)
@@ -223,6 +224,7 @@ def test_names_what_breaks_every_pod_of_a_node(cluster, node, namespace, install
     all_say("missing-class", "Install the chart", {"claim": files["claim"]})
 
 
+@pytest.mark.long
 def test_replicas_under_mps_fit_only_while_there_is_an_mps_daemon(cluster, node, namespace, start_driver):
     config = {"version": "v1", "sharing": {"mps": {"resources": [{"name": "nvidia.com/gpu", "replicas": 3}]}}}
     driver, where = start_driver("l4:1", config), ["-n", namespace.name]

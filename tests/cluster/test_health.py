@@ -154,6 +154,7 @@ def test_a_fault_while_the_api_server_is_down_reaches_the_pod_and_may_evict_it(c
     wait_for(lambda: health("spared") == ["Healthy"], "the health of spared", every=0.3)
 
 
+@pytest.mark.long
 def test_a_hung_call_costs_one_gpu_and_kubelet_gets_answers_when_all_hang(start_driver, namespace, node):
     driver = start_driver("h100:3")
     gpus, uuid = driver.gpus, control.uuid_of(driver.gpus, 1)

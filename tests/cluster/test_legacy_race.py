@@ -78,6 +78,7 @@ def deny_node_patches(api):
     wait_for(lambda: not api.create(review)["status"]["allowed"], "the right to be withdrawn")
 
 
+@pytest.mark.long
 def test_losers_are_told_of_the_holder_but_not_its_name(install_chart, make_namespace, node, locks):
     chart = install_chart("h100:1", values={"deleteWaitingPods": False})
     theirs, ours = make_namespace(), make_namespace()

@@ -5,6 +5,8 @@ import resource
 import signal
 import sys
 
+import pytest
+
 from dra_gpu.sim import control
 from tests import slow_clients
 from tests.cluster.manifests import claim, claim_pod, legacy_pod, pod, request
@@ -50,6 +52,7 @@ def test_a_gpu_that_falls_off_the_bus_is_withdrawn_although_the_nvml_child_is_st
     assert not driver.log_lines(event="no GPU is usable")
 
 
+@pytest.mark.long
 def test_no_event_is_lost_when_more_are_due_at_once_than_the_burst(driver, namespace, node):
     """Six pods and the Node, times eight GPUs, are 56 Events. That is cheaper than over 50 pods on one GPU."""
     namespace.run(claim("all", request(count=8)), pod("pod-0", claims=["all"]))

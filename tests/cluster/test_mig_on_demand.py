@@ -155,6 +155,7 @@ def set_gates(cluster, *gates):
 
 
 @pytest.mark.cluster(version="1.33", gates=[], fresh=True)
+@pytest.mark.long
 def test_the_slices_follow_the_control_planes_gates(cluster, start_driver, namespace, node):
     driver = start_driver("h100:16", DYNAMIC)
     assert "`mig: dynamic` has no effect" in node.wait_event("DRAPartitionableDevices")

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from dra_gpu.sim import control
 from tests.cluster.manifests import claim_pod, legacy_pod
 from tests.cluster.partitions import available, layout, partition, partitions_in, shown, wait_available
@@ -11,6 +13,7 @@ from tests.waiting import wait_for
 HALVES = ["gpu-0-mig-1c3g40gb-9-4-1", "gpu-0-mig-2c3g40gb-9-4-0"]
 
 
+@pytest.mark.long
 def test_partitions_are_followed_while_dra_gpu_runs_and_never_destroyed(start_driver, namespace, node):
     driver = start_driver("h100:2")
     assert "1g.10gb" in node.devices()["gpu-0"]["attributes"]["migProfiles"]["string"].split(",")

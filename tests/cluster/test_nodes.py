@@ -42,6 +42,7 @@ def test_a_driver_process_serves_each_node(nodes, start_driver, namespace):
     assert_each_node_gives_its_own_gpu(nodes, namespace)
 
 
+@pytest.mark.long
 def test_the_chart_serves_each_node(nodes, install_chart, namespace):
     chart = install_chart("h100:1")
     assert_each_node_gives_its_own_gpu(nodes, namespace)

@@ -38,6 +38,7 @@ def container_of(running):
     return status["containerID"], status["state"]
 
 
+@pytest.mark.long
 def test_four_namespaces_share_a_gpu_and_a_changed_configmap_takes_it_from_none(install_chart, make_namespace, node):
     chart = install_chart("l4:1", {"gpus": [{"shares": 4}]})
     *tenants, fifth = [make_namespace() for _ in range(5)]

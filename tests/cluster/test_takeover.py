@@ -156,6 +156,7 @@ def test_their_checkpoint_names_a_force_deleted_pods_board_after_minors_have_mov
     assert namespace.gpus_in("moved") == [2]
 
 
+@pytest.mark.long
 def test_we_stand_by_for_their_driver_but_not_for_our_own_successor(node, namespace, gpus, start_driver, their_driver):
     old = start_driver(gpus)
     new = start_driver(gpus, arguments=["--pod-uid", "successor"])

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from dra_gpu.sim import control
 from dra_gpu.sim.create import create
 
@@ -12,6 +14,7 @@ FOLDERS = "CDI_ROOT POD_RESOURCES_SOCKET DEVICE_PLUGIN_DIRECTORY KUBELET_PLUGINS
 FOLDERS += " KUBELET_REGISTRAR_DIRECTORY_PATH"
 
 
+@pytest.mark.long
 def test_they_pass_and_put_back_what_they_were_allowed_to_change(tmp_path):
     create(gpus := tmp_path / "gpus", "h100:2")
     control.mig(gpus, 1, ["3g.40gb"])

@@ -294,7 +294,9 @@ def test_a_gpu_that_fails_meanwhile_is_not_handed_over(cluster):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_an_interrupted_run_releases_the_gpus_and_a_new_one_evicts_nobody_else(cluster, number):
+def test_an_interrupted_run_releases_the_gpus_and_a_new_one_evicts_nobody_else(cluster, number, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts without it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     cluster.exit_seconds = {"claim": 50, "legacy": 50}
     cluster.after(20, lambda: os.kill(os.getpid(), number))
     cluster.run("target", "--apply")

@@ -21,6 +21,7 @@ def test_an_instance_that_does_not_lead_only_observes_and_answers_kubelet(node):
         "gpu handles",
         "queue",
         "limits",
+        "kept gpus",
     }
 
 

@@ -41,6 +41,9 @@ class Boards:
         inventory = Inventory("580.105.08", 13000, tuple(self.gpus.values()))
         return HardwareState(inventory, self.faults, None, True, self._epoch)
 
+    def follow_bus(self, bus):
+        """No GPU here is passed through."""
+
     def refresh(self, uuid):
         return self.gpus[uuid]
 
