@@ -27,7 +27,7 @@ def gpus_by_node(
     sizes = {
         (found["spec"]["pool"]["name"], device["name"]): memory["value"]
         for found in slices
-        for device in found["spec"].get("devices", ())
+        for device in found["spec"].get("devices") or ()
         if (memory := device.get("basic", device).get("capacity", {}).get("memory"))
     }
     rows: dict[str, dict[str, list[PodFigures]]] = defaultdict(lambda: defaultdict(list))

@@ -65,7 +65,10 @@ class Cluster:
             "resourceclaims": [
                 {"metadata": metadata | {"name": "c"}, "status": {"allocation": {"devices": {"results": [result]}}}}
             ],
-            "resourceslices": [{"metadata": {}, "spec": {"pool": {"name": "a"}, "devices": [device]}}],
+            # The API server gives null for a slice without devices.
+            "resourceslices": [
+                {"metadata": {}, "spec": {"pool": {"name": "a"}, "devices": each}} for each in ([device], None)
+            ],
         }
         items = self.drivers if "labelSelector" in query else lists.get(path.rpartition("/")[2])
         return {"items": items, "metadata": {}, "versions": [{"version": "v1"}]}

@@ -28,7 +28,7 @@ def test_a_container_has_its_limit_on_its_own_cgroup_before_it_starts(guest, cha
         return chart.cluster.run("kubectl", *words, check=check, timeout=PATIENCE_SECONDS)
 
     def limited_shares():
-        devices = (device for each in chart.api.items("resourceslices") for device in each["spec"].get("devices", ()))
+        devices = (device for each in chart.api.items("resourceslices") for device in each["spec"]["devices"] or ())
         return [each for each in devices if each["attributes"].get("enforcement") == {"string": "cgroup"}]
 
     in_dra_gpu("python3", "-c", PREPARE)
