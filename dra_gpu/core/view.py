@@ -69,6 +69,10 @@ class NodeView:
     def policy(self, gpu_uuid: str) -> GpuPolicy:
         return self.policies.get(gpu_uuid, GpuPolicy())
 
+    def name_of(self, gpu_uuid: str) -> str:
+        """For messages."""
+        return f"gpu-{self.numbers.get(gpu_uuid, '?')} ({gpu_uuid})"
+
     def obstacle(self, kind: str, gpu_uuid: str) -> Obstacle | None:
         return next((each for each in self.obstacles if each.kind == kind and each.gpu_uuid in (None, gpu_uuid)), None)
 

@@ -74,7 +74,7 @@ class HealthReporter:
         self._problems.update(_problems(snapshot, faults))
         faulty = {fault.gpu_uuid for fault in faults} | (self._faulty & self._unmet_since.keys())
         for uuid in (self._faulty - faulty) & {gpu.uuid for gpu in snapshot.view.inventory.gpus}:
-            self._events.report("GPURecovered", f"{_name(snapshot, uuid)} is back in service.", "Normal")
+            self._events.report("GPURecovered", f"{snapshot.view.name_of(uuid)} is back in service.", "Normal")
         self._faulty = faulty
         again = 1.0 if len(faults) < len(snapshot.hardware.faults) else None
         return min(filter(None, (again, self._warn(snapshot), self._handle_affected_pods(snapshot))), default=None)
@@ -107,7 +107,9 @@ class HealthReporter:
         self._handled &= affected.keys()
         for (uid, fault), pod in affected.items():
             if (uid, fault) not in self._handled:
-                self._events.on_pod(pod, "GPUFailed", f"{_name(snapshot, fault.gpu_uuid)} has failed: {fault.message}")
+                self._events.on_pod(
+                    pod, "GPUFailed", f"{snapshot.view.name_of(fault.gpu_uuid)} has failed: {fault.message}"
+                )
                 if not self._evicts or self._evict(pod):
                     self._handled.add((uid, fault))
         return None if self._handled == affected.keys() else EVICTION_RETRY_SECONDS
@@ -126,10 +128,6 @@ def _failure(snapshot: NodeSnapshot, ref: DeviceRef) -> str | None:
     return next((fault.message for fault in snapshot.hardware.faults if fault.failed and ref.is_hit_by(fault)), None)
 
 
-def _name(snapshot: NodeSnapshot, uuid: str) -> str:
-    return f"gpu-{snapshot.view.numbers.get(uuid, '?')} ({uuid})"
-
-
 def _problems(snapshot: NodeSnapshot, faults: Sequence[Fault]) -> Mapping[str, str]:
     """Event reasons by message."""
     problems = dict.fromkeys(snapshot.warnings, "ConfigWarning")
@@ -140,5 +138,5 @@ def _problems(snapshot: NodeSnapshot, faults: Sequence[Fault]) -> Mapping[str, s
             if report.withheld and report.message != UNTRIED:
                 problems[report.summary] = OBSTACLE_REASONS.get(report.kind, "NoGPUsOffered")
         for fault in faults:
-            problems[f"{_name(snapshot, fault.gpu_uuid)} is out of service: {fault.message}"] = "GPUUnhealthy"
+            problems[f"{snapshot.view.name_of(fault.gpu_uuid)} is out of service: {fault.message}"] = "GPUUnhealthy"
     return problems

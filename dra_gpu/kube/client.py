@@ -53,6 +53,11 @@ class ApiError(TemporaryError):
         self.message: str = self.body.get("message", message)
         self.details: Json = self.body.get("details") or {}
 
+    @property
+    def is_transient(self) -> bool:
+        """Whether the same request may succeed later."""
+        return not 0 < self.status < 500 or self.status == 429
+
     def with_retry_after(self, seconds: float) -> "ApiError":
         return ApiError(self.status, str(self), self.body, seconds)
 

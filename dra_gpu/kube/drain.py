@@ -88,7 +88,7 @@ class Drain:
             else:
                 awaited = self._evict_all(found)
         except ApiError as error:
-            if 0 < error.status < 500 and error.status != 429:
+            if not error.is_transient:
                 raise
             awaited = [f"the API server: {error}"]
         for each in awaited:

@@ -58,7 +58,7 @@ def _wait(
         try:
             node = read_node(client, name)
         except ApiError as error:
-            if 0 < error.status < 500 and error.status != 429:
+            if not error.is_transient:
                 raise
             continue
         if (latest := _answer(node, order)) and latest.is_final:

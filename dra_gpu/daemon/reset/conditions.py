@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from dra_gpu.core.gpu.repair import History, Need
 from dra_gpu.core.kube.conditions import REBOOT, REPLACEMENT, condition_patch
-from dra_gpu.daemon.reset.needs import GpuNeeds, name_of
+from dra_gpu.daemon.reset.needs import GpuNeeds
 from dra_gpu.daemon.state import NodeSnapshot, NodeState
 from dra_gpu.kube.objects import NodeInformer
 from dra_gpu.node.gpu.reset_history import ResetHistory
@@ -35,7 +35,7 @@ class NodeConditions:
             del causes[REPLACEMENT]  # after a reboot, nothing is known of the boards until NVML works
         patches = []
         for kind, by_uuid in causes.items():
-            by_name = {name_of(snapshot, uuid): cause for uuid, cause in by_uuid.items()}
+            by_name = {snapshot.view.name_of(uuid): cause for uuid, cause in by_uuid.items()}
             if patch := condition_patch(kind, by_name, node.conditions.get(kind), self._clock.time()):
                 patches.append(patch)
         if patches:

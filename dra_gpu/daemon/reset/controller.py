@@ -23,7 +23,7 @@ from dra_gpu.core.ledger.entries import LedgerEntry
 from dra_gpu.core.withdrawal import is_named
 from dra_gpu.daemon.events import ProblemReporter
 from dra_gpu.daemon.ledger.pod_liveness import PodLiveness
-from dra_gpu.daemon.reset.needs import GpuNeeds, name_of
+from dra_gpu.daemon.reset.needs import GpuNeeds
 from dra_gpu.daemon.state import OTHER_PLUGIN, NodeSnapshot, NodeState
 from dra_gpu.kube.events import EventRecorder
 from dra_gpu.kube.objects import NodeInformer, PodInformer
@@ -85,7 +85,7 @@ class ResetController:
         """Returns True while an earlier process's reset has yet to be finished."""
         running = [attempt for attempt in self._history.get().attempts if attempt.outcome == RUNNING]
         for attempt in running:
-            name = name_of(snapshot, attempt.gpu_uuid)
+            name = snapshot.view.name_of(attempt.gpu_uuid)
             if attempt.boot_id != self._machine.boot_id() or not self._maintenance.why_taken([attempt.gpu_uuid]):
                 self._end(attempt, name, "interrupted", CUT_SHORT)
             elif self._resetter.is_under_way() and self._clock.time() - attempt.at > STUCK_SECONDS:
@@ -145,7 +145,7 @@ class ResetController:
         for uuid, need in self._needs.by_uuid(snapshot).items():
             if need.remedy != "reset" or not self._hardware.lasting_fault(uuid) or self._maintenance.why_taken([uuid]):
                 continue
-            name = name_of(snapshot, uuid)
+            name = snapshot.view.name_of(uuid)
             if limit := history.limit_reached(uuid, now):
                 waits.append(f"{name} is not reset yet, because {limit}. `kubectl gpu reset` has no such limit.")
                 continue
@@ -165,7 +165,7 @@ class ResetController:
         """Returns what the reset waits for, if anything."""
         if any(each.outcome == RUNNING for each in self._history.get().attempts):
             return ANOTHER_RESET
-        self._candidates.append(partial(self._reset, uuid, name_of(snapshot, uuid), order, why, is_wanted))
+        self._candidates.append(partial(self._reset, uuid, snapshot.view.name_of(uuid), order, why, is_wanted))
         return self._delays.get(uuid, "")
 
     def _reset(self, uuid: str, name: str, order: str, why: str, is_wanted: Callable[[], bool]) -> bool:

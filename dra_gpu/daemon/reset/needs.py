@@ -39,7 +39,3 @@ class GpuNeeds:
         history = self._history.get()
         suspects = {attempt.gpu_uuid for attempt in history.attempts if attempt.outcome == "failed"}
         return {uuid for uuid in suspects if history.failure(uuid, self._machine.boot_id())}
-
-
-def name_of(snapshot: NodeSnapshot, uuid: str) -> str:
-    return f"gpu-{snapshot.view.numbers.get(uuid, '?')} ({uuid})"

@@ -197,7 +197,7 @@ class Run:
             try:
                 pending = step()
             except ApiError as error:
-                if 0 < error.status < 500 and error.status != 429:
+                if not error.is_transient:
                     raise
                 pending = [f"the API server: {error}"]
             if not pending:
