@@ -82,16 +82,17 @@ def confirm_reset(known: GpuState, state_dir: Path, uuid: str) -> bool:
     """
     reports = known.discovery.reports if known.discovery else ()
     sample = next((report.sample for report in reports if report.uuid == uuid), None)
-    file, now = StateFiles(state_dir).gpu_health, time.monotonic()
-    stored = file.load()
-    gpus = stored.gpus if stored and stored.boot_id == known.boot_id else {}
-    health = gpus.get(uuid) or known.health(uuid)
-    cured = after_confirmed_reset(uuid, health, sample, known.rules, now) if sample else known.health(uuid)
-    if cured.faults:
-        cause = "A memory repair is still pending." if cured.remap_pending else cured.faults[-1].message
-        raise TemporaryError(f"{uuid} stays out of service, because it does not look reset. {cause}")
-    if uuid not in gpus or not (health.faults or health.remap_pending):
-        return False
-    if not file.save(StoredHealth(known.boot_id or "", {**gpus, uuid: cured})):
-        raise TemporaryError(f"cannot write health.json in {state_dir}. Run this as root, on a disk with free space.")
-    return True
+    files = StateFiles(state_dir)
+    with files.changing_health():
+        stored, now = files.gpu_health.load(), time.monotonic()
+        gpus = stored.gpus if stored and stored.boot_id == known.boot_id else {}
+        health = gpus.get(uuid) or known.health(uuid)
+        cured = after_confirmed_reset(uuid, health, sample, known.rules, now) if sample else known.health(uuid)
+        if cured.faults:
+            cause = "A memory repair is still pending." if cured.remap_pending else cured.faults[-1].message
+            raise TemporaryError(f"{uuid} stays out of service, because it does not look reset. {cause}")
+        if uuid not in gpus or not (health.faults or health.remap_pending):
+            return False
+        if files.gpu_health.save(StoredHealth(known.boot_id or "", {**gpus, uuid: cured})):
+            return True
+    raise TemporaryError(f"cannot write health.json in {state_dir}. Run this as root, on a disk with free space.")

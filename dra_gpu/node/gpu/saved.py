@@ -3,8 +3,9 @@
 Each file is `{"version": 1, "value": ...}`. A damaged one is written again, and one that cannot be read is left alone.
 """
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -12,13 +13,16 @@ from typing import Generic, TypeVar
 import structlog
 
 from dra_gpu.core.codec import decode, encode
+from dra_gpu.core.errors import TemporaryError
 from dra_gpu.core.gpu.health import GpuHealth
 from dra_gpu.core.gpu.inventory import Inventory
 from dra_gpu.node.files import NEVER_SEEN, HostError, Signature, cache_key, read_bytes, replace_file, signature
+from dra_gpu.node.ledger.locks import Locks
 
 VERSION = 1
 INVENTORY_FILE, HEALTH_FILE = "inventory.json", "health.json"
 UPGRADE_FILE = "driver-upgrade.json"
+LOCK_SECONDS = 0.5  # enough for any change, and a fault still leaves the slices in time
 T = TypeVar("T")
 log = structlog.get_logger()
 
@@ -91,3 +95,15 @@ class StateFiles:
     def __init__(self, state_dir: Path) -> None:
         self.inventory = StoredValue(state_dir / INVENTORY_FILE, Inventory)
         self.gpu_health = StoredValue(state_dir / HEALTH_FILE, StoredHealth)
+        self._locks = Locks(state_dir / "locks")
+
+    @contextlib.contextmanager
+    def changing_health(self) -> Iterator[None]:
+        """Keeps other processes from changing health.json between our read and our write.
+
+        A fault must take effect even if the disk fails or the lock's holder hangs, so then this goes on without it.
+        """
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(TemporaryError):
+                stack.enter_context(self._locks.hold(["health"], LOCK_SECONDS))
+            yield

@@ -27,7 +27,7 @@ class GpuStateStore:
         self._saved_change_times: dict[str, float] = {}
 
     def load(self, boot_id: str) -> None:
-        with self._lock:
+        with self._lock, self._files.changing_health():
             self._known.boot_id = boot_id
             self._saved_inventory = self._files.inventory.load()
             if self._saved_inventory:
@@ -43,9 +43,10 @@ class GpuStateStore:
     def changing(self) -> Iterator[GpuState]:
         """A change of health is saved before anyone sees it, so that a restart cannot lose it."""
         with self._lock:
-            self._merge_health()  # first, or our change would be the newer one and replace it
-            yield self._known
-            self._sync_health()
+            with self._files.changing_health():
+                self._merge_health()  # first, or our change would be the newer one and replace it
+                yield self._known
+                self._sync_health()
             old, new = self.state, self._known.state()
             if old is None:
                 self._save_inventory()
@@ -77,8 +78,8 @@ class GpuStateStore:
         return {uuid: health.changed for uuid, health in self._known.gpu_health.items() if health.changed}
 
     def _sync_health(self) -> None:
-        """For each GPU the newer health wins, and each instance rewrites what the file lacks, so no lock is needed."""
-        self._merge_health()
+        """For each GPU the newer health wins, and each instance rewrites what the file lacks."""
+        self._merge_health()  # release 0.1.0 writes without the lock
         known, times = self._known, self._change_times()
         if known.boot_id is None or times == self._saved_change_times:
             return
