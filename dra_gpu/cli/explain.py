@@ -23,7 +23,7 @@ from dra_gpu.explain.room.mentions import may_have_plans, with_plans
 from dra_gpu.explain.snapshot import Snapshot, key_of
 from dra_gpu.explain.workloads import wants_devices
 from dra_gpu.kube.client import Json
-from dra_gpu.kube.reader import ClusterReader
+from dra_gpu.kube.snapshot_reader import SnapshotReader
 
 WIDEST_TEXT = 110
 LONGEST_DETAIL = 100
@@ -72,7 +72,7 @@ def command(subject: str | None, name: str | None, filename: tuple[BinaryIO, ...
             inputs, families = _dumped(snapshot, None if target.all_namespaces else namespace, subject, name or "")
     else:
         client = target.connect()
-        reader, namespace = ClusterReader(client), target.namespace or client.namespace
+        reader, namespace = SnapshotReader(client), target.namespace or client.namespace
         if not filename:
             inputs, families = _stored(reader, None if target.all_namespaces else namespace, subject, name or "")
         subjects = inputs + [each for family in families for each in family.subjects]
@@ -92,7 +92,7 @@ def command(subject: str | None, name: str | None, filename: tuple[BinaryIO, ...
 
 
 def _with_plans(
-    found: list[Explanation], subjects: list[Json], snapshot: Snapshot, reader: ClusterReader
+    found: list[Explanation], subjects: list[Json], snapshot: Snapshot, reader: SnapshotReader
 ) -> list[Explanation]:
     """Without the rights for a plan, none is mentioned."""
     pods = may_have_plans(found, subjects)
@@ -102,7 +102,7 @@ def _with_plans(
     return found
 
 
-def _stored(reader: ClusterReader, namespace: str | None, kind: str | None, name: str) -> Subjects:
+def _stored(reader: SnapshotReader, namespace: str | None, kind: str | None, name: str) -> Subjects:
     if kind is None or namespace is None:
         return reader.pending_pods(namespace), reader.refused_controllers(namespace)
     found = reader.pod(namespace, name) if kind == "pod" else reader.find(kind, namespace, name)

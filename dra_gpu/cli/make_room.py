@@ -18,9 +18,9 @@ from dra_gpu.explain.room.verdict import by_priority, plan_for, refusal, why_not
 from dra_gpu.explain.room.what_if import WhatIf
 from dra_gpu.explain.snapshot import Json, Snapshot, key_of
 from dra_gpu.kube.client import Client
-from dra_gpu.kube.reader import ClusterReader
 from dra_gpu.kube.room.hold import require_no_other_run
 from dra_gpu.kube.room.run import Run
+from dra_gpu.kube.snapshot_reader import SnapshotReader
 
 NOTHING_CHANGED = "Nothing was changed. Add --apply to carry this out."
 
@@ -57,7 +57,7 @@ def command(
     """
     if (name is None) != pending:
         raise click.UsageError("Name a pod or give --pending, but not both.")
-    reader = ClusterReader(client := connect())
+    reader = SnapshotReader(client := connect())
     if name is None:
         pods = by_priority(reader.pending_pods(namespace))
     else:
@@ -78,7 +78,7 @@ def command(
 @dataclass
 class RoomMaker:
     _client: Client
-    _reader: ClusterReader
+    _reader: SnapshotReader
     _pods: Sequence[Json]
     _apply: bool
     _seconds: float

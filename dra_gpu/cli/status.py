@@ -19,7 +19,7 @@ from dra_gpu.explain.gpu_states import OK
 from dra_gpu.explain.snapshot import Snapshot
 from dra_gpu.explain.usage import GpuUsage, NodeUsage, Part, usage
 from dra_gpu.kube.client import ApiError, Json
-from dra_gpu.kube.reader import ClusterReader
+from dra_gpu.kube.snapshot_reader import SnapshotReader
 
 HEADINGS = ("NODE", "GPU", "INDEX", "UUID", "PRODUCT", "HEALTH", "USE", "HELD AS", "API", "HOLDER")
 WIDE_ONLY = slice(2, 4)
@@ -75,7 +75,7 @@ def _reader(target: Target) -> Callable[[], Snapshot]:
     if target.devices:
         return target.offline
     client = target.connect()
-    return lambda: ClusterReader(client).for_status(target.namespace or client.namespace)
+    return lambda: SnapshotReader(client).for_status(target.namespace or client.namespace)
 
 
 def _changes(read: Callable[[], Reading]) -> Iterator[Reading]:

@@ -22,9 +22,9 @@ from dra_gpu.explain.room.what_if import WhatIf
 from dra_gpu.explain.snapshot import Json, Snapshot, key_of
 from dra_gpu.kube.client import ApiError, Client
 from dra_gpu.kube.drain import POLL_PAUSE_FACTOR, QUIET_SECONDS, RETRY_SECONDS, try_eviction
-from dra_gpu.kube.reader import ClusterReader
 from dra_gpu.kube.room.handover import Handover
 from dra_gpu.kube.room.hold import RENEW_AFTER_SECONDS, Hold, require_no_other_run
+from dra_gpu.kube.snapshot_reader import SnapshotReader
 from dra_gpu.reconcile import Clock
 
 POLL_SECONDS = 0.25
@@ -39,7 +39,7 @@ class TimeIsUp(TemporaryError):
 @dataclass
 class Run:
     _client: Client
-    _reader: ClusterReader
+    _reader: SnapshotReader
     _plan: Plan
     _most_evictions: float
     _say: Callable[[str], None]
