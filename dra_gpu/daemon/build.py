@@ -15,22 +15,16 @@ from dra_gpu.daemon.labels import label_node
 from dra_gpu.daemon.ledger.recovery import LedgerRecovery
 from dra_gpu.daemon.metrics.exporter import Exporter
 from dra_gpu.daemon.readiness import Readiness
-from dra_gpu.daemon.settings import Settings
 from dra_gpu.daemon.usage import UsageMeter
-from dra_gpu.daemon.wiring.base import Base
-from dra_gpu.daemon.wiring.grants import Dra, Holders, Shim
+from dra_gpu.daemon.wiring.grants import DevicePluginApi, DraApi, LedgerUpkeep
 from dra_gpu.daemon.wiring.monitoring import Monitoring
-from dra_gpu.daemon.wiring.upkeep import Checks, Repairs
+from dra_gpu.daemon.wiring.node import Checks, Repairs
+from dra_gpu.daemon.wiring.shared import Shared
 from dra_gpu.daemon.withdrawals import WithdrawalCheck
-from dra_gpu.kube.client import Client
 from dra_gpu.kube.configuration import uses_service_account
-from dra_gpu.kube.events import EventRecorder
 from dra_gpu.kube.objects import NodeInformer
-from dra_gpu.kubelet.runtime import Runtime
 from dra_gpu.node.config_source import ConfigSource
-from dra_gpu.node.gpu.hardware import Hardware
-from dra_gpu.node.machine import Machine
-from dra_gpu.reconcile import Clock, Notifier, Reconciler, Step, WorkQueue
+from dra_gpu.reconcile import Reconciler, Step
 
 # Loops that poll files and sockets run each TICK. The others are notified of every change, and only RESYNC.
 TICK, RESYNC = 1.0, 60.0
@@ -61,50 +55,44 @@ class Daemon:
         return [f"the {step.name} loop is stuck." for step in steps if step.is_stuck()]
 
 
-def build(
-    settings: Settings,
-    config: ConfigSource,
-    machine: Machine,
-    hardware: Hardware,
-    runtime: Runtime,
-    client: Client,
-    events: EventRecorder,
-    jobs: WorkQueue,
-    notifier: Notifier,
-    clock: Clock,
-) -> Daemon:
-    base = Base(settings, machine, hardware, runtime, client, events, jobs, notifier, clock)
-    holders = Holders(base, lambda: shim.manager.resend_lists())
-    dra = Dra(base, holders)
-    shim: Shim = Shim(base, holders)
-    checks, repairs = Checks(base, config), Repairs(base, holders.liveness)
-    vital = _VitalSteps(base, holders, dra, shim, checks, repairs)
+def build(shared: Shared, config: ConfigSource) -> Daemon:
+    upkeep = LedgerUpkeep(shared, lambda: shim.manager.resend_lists())
+    dra = DraApi(shared, upkeep)
+    shim: DevicePluginApi = DevicePluginApi(shared, upkeep)
+    checks, repairs = Checks(shared, config), Repairs(shared, upkeep.liveness)
+    vital = _VitalSteps(shared, upkeep, dra, shim, checks, repairs)
     readiness = Readiness(
-        base.state,
-        base.node,
-        base.pods,
+        shared.state,
+        shared.node,
+        shared.pods,
         dra.registration,
-        base.instance,
+        shared.instance,
         dra.publisher,
-        ProblemReporter(events),
+        ProblemReporter(shared.events),
         vital.all,
     )
-    monitoring = Monitoring(base, lambda: not readiness.problems())
+    monitoring = Monitoring(shared, lambda: not readiness.problems())
     return Daemon(
         reconcilers=[
-            *_granting_loops(base, vital, holders, dra, shim, checks, monitoring),
-            *_debounced_loops(base, dra, shim, checks, repairs, monitoring, readiness),
+            *_granting_loops(shared, vital, upkeep, dra, shim, checks, monitoring),
+            *_debounced_loops(shared, dra, shim, checks, repairs, monitoring, readiness),
         ],
         # The shim stops before the next leader starts its own: kubelet closes the newest stream when an older one ends.
-        shutdown=[jobs.stop, shim.manager.drain, monitoring.usage.stop, base.instance.resign, dra.registration.stop],
-        instance=base.instance,
+        shutdown=[
+            shared.jobs.stop,
+            shim.manager.drain,
+            monitoring.usage.stop,
+            shared.instance.resign,
+            dra.registration.stop,
+        ],
+        instance=shared.instance,
         reloader=checks.reloader,
         upgrade=checks.upgrade,
         driver_root=checks.driver_root,
         readiness=readiness,
         exporter=monitoring.exporter,
         usage=monitoring.usage,
-        node=base.node,
+        node=shared.node,
         preparer=dra.preparer,
         allocator=shim.allocator,
     )
@@ -113,25 +101,27 @@ def build(
 class _VitalSteps:
     """The node is not ready while one of these fails."""
 
-    def __init__(self, base: Base, holders: Holders, dra: Dra, shim: Shim, checks: Checks, repairs: Repairs) -> None:
+    def __init__(
+        self, shared: Shared, upkeep: LedgerUpkeep, dra: DraApi, shim: DevicePluginApi, checks: Checks, repairs: Repairs
+    ) -> None:
         def check_node() -> None:
             dra.registration.reconcile()  # first, because it may find the ledger incomplete before anything is granted
             repairs.layout_orders.reload()
             checks.node.reconcile(checks.reloader.reload())
 
         recovery = LedgerRecovery(
-            base.state,
-            base.ledger,
-            base.specs,
-            base.broker,
-            base.pods,
+            shared.state,
+            shared.ledger,
+            shared.specs,
+            shared.broker,
+            shared.pods,
             dra.reservations,
             shim.pods,
-            holders.takeover,
-            base.events,
-            base.notifier,
+            upkeep.takeover,
+            shared.events,
+            shared.notifier,
         )
-        as_leader = partial(Step, when=base.instance.is_leader)
+        as_leader = partial(Step, when=shared.instance.is_leader)
         self.node, self.features = Step("node", check_node), Step("features", dra.publisher.probe_features)
         self.claims = [as_leader("recovery", recovery.reconcile), as_leader("claims", dra.reservations.reconcile)]
         self.slices = as_leader("slices", dra.publisher.publish)
@@ -139,40 +129,54 @@ class _VitalSteps:
 
 
 def _granting_loops(
-    base: Base, vital: _VitalSteps, holders: Holders, dra: Dra, shim: Shim, checks: Checks, monitoring: Monitoring
+    shared: Shared,
+    vital: _VitalSteps,
+    upkeep: LedgerUpkeep,
+    dra: DraApi,
+    shim: DevicePluginApi,
+    checks: Checks,
+    monitoring: Monitoring,
 ) -> list[Reconciler]:
     """Pods wait for these. Steps that can block on different peers have separate threads."""
-    is_leader = base.instance.is_leader
+    is_leader = shared.instance.is_leader
     as_leader = partial(Step, when=is_leader)
-    poll, watch = (partial(Reconciler, notifier=base.notifier, interval=seconds) for seconds in (TICK, RESYNC))
+    poll, watch = (partial(Reconciler, notifier=shared.notifier, interval=seconds) for seconds in (TICK, RESYNC))
     shim_step = Step("shim", shim.manager.reconcile, when=lambda: is_leader() and shim.taint_rules.are_known)
     return [
-        poll([vital.node, as_leader("foreign specs", holders.foreign_specs.reconcile)]),
+        poll([vital.node, as_leader("foreign specs", upkeep.foreign_specs.reconcile)]),
         poll([Step("runtime", checks.node.check_runtime), Step("driver root", checks.driver_root.reconcile)]),
-        poll([as_leader("ledger", holders.entries.reconcile)]),
+        poll([as_leader("ledger", upkeep.entries.reconcile)]),
         poll([as_leader("legacy pods", shim.pods.reconcile)]),
-        poll([Step("queue", holders.queue.reconcile), shim_step]),
+        poll([Step("queue", upkeep.queue.reconcile), shim_step]),
         watch([vital.features, vital.slices, Step("taint rules", shim.taint_rules.reconcile)]),
         watch(vital.claims),
         watch([Step("limits", monitoring.limits.reconcile)]),
-        watch([as_leader("retries", dra.retries.reconcile), as_leader("rescheduling", holders.rescheduler.reconcile)]),
+        watch([as_leader("retries", dra.retries.reconcile), as_leader("rescheduling", upkeep.rescheduler.reconcile)]),
         watch([as_leader("allocatable", partial(shim.allocatable.reconcile, shim.manager.resend_lists))]),
     ]
 
 
 def _debounced_loops(
-    base: Base, dra: Dra, shim: Shim, checks: Checks, repairs: Repairs, monitoring: Monitoring, readiness: Readiness
+    shared: Shared,
+    dra: DraApi,
+    shim: DevicePluginApi,
+    checks: Checks,
+    repairs: Repairs,
+    monitoring: Monitoring,
+    readiness: Readiness,
 ) -> list[Reconciler]:
-    settings, state, node, notifier, clock = base.settings, base.state, base.node, base.notifier, base.clock
-    as_leader = partial(Step, when=base.instance.is_leader)
+    settings, state, node, notifier, clock = shared.settings, shared.state, shared.node, shared.notifier, shared.clock
+    as_leader = partial(Step, when=shared.instance.is_leader)
     health = [
-        Step("kept gpus", base.kept.reconcile),
+        Step("kept gpus", shared.kept.reconcile),
         Step("driver upgrade", checks.upgrade.reconcile),
         Step("device health", partial(report_to_kubelet, state, dra.plugin)),
-        Step("gpu handles", partial(close_unneeded_gpus, state, node, base.hardware)),
+        Step("gpu handles", partial(close_unneeded_gpus, state, node, shared.hardware)),
     ]
     reports_and_repairs = [
-        as_leader("health events", HealthReporter(state, base.pods, base.events, clock, settings.evict).record_events),
+        as_leader(
+            "health events", HealthReporter(state, shared.pods, shared.events, clock, settings.evict).record_events
+        ),
         as_leader("node events", readiness.record_events),
         as_leader("upgrade events", checks.blockers.record_events),
         as_leader("refusals", shim.pods.report_refusals),
@@ -180,7 +184,7 @@ def _debounced_loops(
         as_leader("maintenance", repairs.finish_interrupted),
         as_leader("resets", repairs.resets.reconcile),
         as_leader("layouts", repairs.layouts.reconcile),
-        as_leader("bindings", base.abandoned.reconcile),
+        as_leader("bindings", shared.abandoned.reconcile),
         as_leader("conditions", repairs.conditions.reconcile),
     ]
     gpu_users = [
@@ -188,7 +192,7 @@ def _debounced_loops(
         as_leader("leftovers", monitoring.leftovers.record_events),
     ]
     withdrawals = WithdrawalCheck(state, dra.publisher, settings.pod_resources_socket, notifier, clock)
-    label = partial(label_node, state, node, base.machine, in_pod=uses_service_account(settings.kubeconfig))
+    label = partial(label_node, state, node, shared.machine, in_pod=uses_service_account(settings.kubeconfig))
     labels = [as_leader("withdrawals", withdrawals.reconcile), as_leader("labels", label)]
     return [
         Reconciler(steps, notifier, RESYNC, DEBOUNCE_SECONDS)

@@ -9,6 +9,7 @@ import structlog
 from dra_gpu.daemon.build import Daemon, build
 from dra_gpu.daemon.probes import serve_probes
 from dra_gpu.daemon.settings import Settings
+from dra_gpu.daemon.wiring.shared import Shared
 from dra_gpu.kube.client import Client
 from dra_gpu.kube.events import EventRecorder
 from dra_gpu.kubelet.runtime import Runtime
@@ -34,7 +35,7 @@ def serve(
     client = Client.connect(settings.kubeconfig)
     runtime = Runtime(machine.host_root, settings.runtime_socket, settings.cdi_root)
     events = EventRecorder(client, settings.node_name)
-    daemon = build(settings, config, machine, hardware, runtime, client, events, WorkQueue(), notifier, time)
+    daemon = build(Shared(settings, machine, hardware, runtime, client, events, WorkQueue(), notifier, time), config)
     if address := settings.http_endpoint:
         readiness, metrics = daemon.readiness.problems, daemon.exporter.render
         serve_probes(address, daemon.liveness, readiness, settings.metrics_path, metrics, daemon.usage.render_top)

@@ -1,1 +1,1 @@
-"""Constructs the daemon's objects, a subject in each module. Only `build` and these modules see the classes here."""
+"""Constructs the daemon's objects, a subject in each module. No part of the daemon receives the classes here."""

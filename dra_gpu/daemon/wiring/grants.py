@@ -22,25 +22,31 @@ from dra_gpu.daemon.ledger.queue import PodQueue
 from dra_gpu.daemon.ledger.reconciler import LedgerReconciler
 from dra_gpu.daemon.ledger.rescheduler import Rescheduler
 from dra_gpu.daemon.ledger.takeover import Takeover
-from dra_gpu.daemon.wiring.base import Base
+from dra_gpu.daemon.wiring.shared import Shared
 from dra_gpu.kube.objects import NominatedPods
 from dra_gpu.kubelet.dra import DraPlugin
 from dra_gpu.node.cdi.root import Root
 
 
-class Holders:
-    def __init__(self, base: Base, resend_lists: Callable[[], bool]) -> None:
-        settings, state, ledger, specs, broker = base.settings, base.state, base.ledger, base.specs, base.broker
-        pods, checkpoint, events, clock = base.pods, base.checkpoint, base.events, base.clock
-        host, on_host = Root(base.machine.host_root), str(settings.plugins_folder.with_name("pods"))
+class LedgerUpkeep:
+    def __init__(self, shared: Shared, resend_lists: Callable[[], bool]) -> None:
+        settings, state, ledger, specs, broker = (
+            shared.settings,
+            shared.state,
+            shared.ledger,
+            shared.specs,
+            shared.broker,
+        )
+        pods, checkpoint, events, clock = shared.pods, shared.checkpoint, shared.events, shared.clock
+        host, on_host = Root(shared.machine.host_root), str(settings.plugins_folder.with_name("pods"))
         pods_folder = host.here(host.resolve(on_host) or on_host)
         admitted = AdmittedPods(checkpoint, settings.pod_resources_socket, pods_folder, resend_lists, ledger, clock)
-        self.liveness = liveness = PodLiveness(pods, admitted, base.runtime, base.hardware, pods_folder, clock)
-        self.allocations = allocations = AllocationReader(base.client, state, settings.node_name, clock)
-        nominated = NominatedPods(base.client, settings.node_name, base.notifier.notify)
-        self.queue = PodQueue(state, broker, pods, nominated, base.notifier, clock)
+        self.liveness = liveness = PodLiveness(pods, admitted, shared.runtime, shared.hardware, pods_folder, clock)
+        self.allocations = allocations = AllocationReader(shared.client, state, settings.node_name, clock)
+        nominated = NominatedPods(shared.client, settings.node_name, shared.notifier.notify)
+        self.queue = PodQueue(state, broker, pods, nominated, shared.notifier, clock)
         self.rescheduler = Rescheduler(
-            state, pods, base.runtime, events, base.metrics, clock, settings.delete_waiting_pods
+            state, pods, shared.runtime, events, shared.metrics, clock, settings.delete_waiting_pods
         )
         self.entries = LedgerReconciler(
             state,
@@ -48,12 +54,12 @@ class Holders:
             specs,
             broker,
             self.queue,
-            base.configurator,
+            shared.configurator,
             allocations,
             pods,
             liveness,
             events,
-            base.jobs,
+            shared.jobs,
             clock,
             settings.retry_pods,
         )
@@ -61,25 +67,31 @@ class Holders:
             ledger,
             specs,
             broker,
-            base.nvidia,
+            shared.nvidia,
             checkpoint,
             allocations,
             liveness,
-            base.hardware,
-            base.machine,
+            shared.hardware,
+            shared.machine,
             events,
             clock,
         )
-        self.foreign_specs = ForeignSpecs(state, specs, base.configurator, checkpoint)
+        self.foreign_specs = ForeignSpecs(state, specs, shared.configurator, checkpoint)
 
 
-class Dra:
-    def __init__(self, base: Base, holders: Holders) -> None:
-        settings, state, ledger, specs, broker = base.settings, base.state, base.ledger, base.specs, base.broker
-        node, pods, metrics, notifier, clock = base.node, base.pods, base.metrics, base.notifier, base.clock
-        queue, allocations, liveness = holders.queue, holders.allocations, holders.liveness
+class DraApi:
+    def __init__(self, shared: Shared, upkeep: LedgerUpkeep) -> None:
+        settings, state, ledger, specs, broker = (
+            shared.settings,
+            shared.state,
+            shared.ledger,
+            shared.specs,
+            shared.broker,
+        )
+        node, pods, metrics, notifier, clock = shared.node, shared.pods, shared.metrics, shared.notifier, shared.clock
+        queue, allocations, liveness = upkeep.queue, upkeep.allocations, upkeep.liveness
         self.reservations = reservations = ClaimReservations(
-            state, ledger, specs, broker, queue, allocations, pods, liveness, base.events, clock
+            state, ledger, specs, broker, queue, allocations, pods, liveness, shared.events, clock
         )
         self.retries = PrepareRetries(
             ledger, queue, reservations, pods, liveness, lambda: self.plugin.registered, clock, settings.retry_pods
@@ -101,24 +113,24 @@ class Dra:
         )
         self.plugin: DraPlugin = DraPlugin(self.preparer, settings.node_name, notifier.notify)
         self.registration = DraRegistration(
-            self.plugin, base.instance, state, node, ledger, holders.takeover, notifier, clock
+            self.plugin, shared.instance, state, node, ledger, upkeep.takeover, notifier, clock
         )
-        self.publisher = SlicePublisher(state, base.client, node, pods, metrics, notifier, settings.evict)
+        self.publisher = SlicePublisher(state, shared.client, node, pods, metrics, notifier, settings.evict)
 
 
-class Shim:
-    def __init__(self, base: Base, holders: Holders) -> None:
+class DevicePluginApi:
+    def __init__(self, shared: Shared, upkeep: LedgerUpkeep) -> None:
         settings, state, ledger, broker, checkpoint = (
-            base.settings,
-            base.state,
-            base.ledger,
-            base.broker,
-            base.checkpoint,
+            shared.settings,
+            shared.state,
+            shared.ledger,
+            shared.broker,
+            shared.checkpoint,
         )
-        node, pods, metrics, notifier, clock = base.node, base.pods, base.metrics, base.notifier, base.clock
+        node, pods, metrics, notifier, clock = shared.node, shared.pods, shared.metrics, shared.notifier, shared.clock
         pod_resources = settings.pod_resources_socket
         self.allocator = Allocator(
-            state, broker, base.configurator, pods, metrics, clock, lambda: holders.rescheduler.may_delete
+            state, broker, shared.configurator, pods, metrics, clock, lambda: upkeep.rescheduler.may_delete
         )
         self.allocatable = AllocatableUpdater(state, node, ledger, checkpoint, pod_resources, notifier, clock)
         drain = ShimDrain(self.allocatable, node, pods, ledger, clock)
@@ -127,18 +139,18 @@ class Shim:
             ledger,
             node,
             pods,
-            base.instance,
+            shared.instance,
             self.allocator,
             self.allocatable,
             drain,
             settings.device_plugin_folder,
-            holders.entries.specs_are_in_place,
+            upkeep.entries.specs_are_in_place,
             notifier,
             clock,
         )
         self.taint_rules = TaintRules(
-            state, base.client, settings.node_name, ProblemReporter(base.events), notifier, clock
+            state, shared.client, settings.node_name, ProblemReporter(shared.events), notifier, clock
         )
         self.pods = LegacyPods(
-            state, ledger, broker, pods, holders.liveness, checkpoint, pod_resources, base.events, metrics, clock
+            state, ledger, broker, pods, upkeep.liveness, checkpoint, pod_resources, shared.events, metrics, clock
         )

@@ -11,31 +11,31 @@ from dra_gpu.daemon.watchdog.loop import Watchdog
 from dra_gpu.daemon.watchdog.overuse import OveruseHandler
 from dra_gpu.daemon.watchdog.sampler import PodSampler
 from dra_gpu.daemon.watchdog.strays import StrayReporter
-from dra_gpu.daemon.wiring.base import Base
+from dra_gpu.daemon.wiring.shared import Shared
 from dra_gpu.node.limits.limiter import Limiter
 
 
 class Monitoring:
-    def __init__(self, base: Base, is_ready: Callable[[], bool]) -> None:
-        state, node, pods, machine, hardware = base.state, base.node, base.pods, base.machine, base.hardware
-        events, metrics, jobs, clock = base.events, base.metrics, base.jobs, base.clock
-        folder, is_leader = base.settings.state_folder, base.instance.is_leader
+    def __init__(self, shared: Shared, is_ready: Callable[[], bool]) -> None:
+        state, node, pods, machine, hardware = shared.state, shared.node, shared.pods, shared.machine, shared.hardware
+        events, metrics, jobs, clock = shared.events, shared.metrics, shared.jobs, shared.clock
+        folder, is_leader = shared.settings.state_folder, shared.instance.is_leader
         limiter, probed = (
-            Limiter(machine, hardware, base.locks, folder / "limits/containers"),
+            Limiter(machine, hardware, shared.locks, folder / "limits/containers"),
             folder / "limits/probed.json",
         )
         self.limits = MemoryLimits(
             state,
-            base.ledger,
+            shared.ledger,
             node,
             pods,
             machine,
-            base.limit_hook,
+            shared.limit_hook,
             limiter,
             probed,
             events,
             jobs,
-            base.notifier,
+            shared.notifier,
             clock,
             is_leader,
         )
@@ -48,5 +48,5 @@ class Monitoring:
             state, pods, lambda: self.exporter.measure(), is_leader, machine.boot_id, usage_file, jobs, clock
         )
         self.exporter: Exporter = Exporter(
-            base.settings, metrics, state, hardware, pods, base.checkpoint, is_ready, sampler, self.usage
+            shared.settings, metrics, state, hardware, pods, shared.checkpoint, is_ready, sampler, self.usage
         )

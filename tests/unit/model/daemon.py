@@ -11,6 +11,7 @@ from dra_gpu.core.layouts.plan import LayoutOrder
 from dra_gpu.core.view import Features
 from dra_gpu.daemon.build import build
 from dra_gpu.daemon.settings import Settings
+from dra_gpu.daemon.wiring.shared import Shared
 from dra_gpu.reconcile import Notifier
 from tests.unit.model.world import NODE, RESOURCE
 
@@ -83,9 +84,8 @@ class ModelDaemon:
         )
         self.queue = InlineWorkQueue()
         source = SimpleNamespace(load=lambda labels: self.config)
-        self.built = built = build(
-            self.settings, source, machine, hardware, world, world, self.events, self.queue, self.notifier, clock
-        )
+        shared = Shared(self.settings, machine, hardware, world, world, self.events, self.queue, self.notifier, clock)
+        self.built = built = build(shared, source)
         built.allocator.seconds = 600  # so that no answer overtakes its ledger entry on a busy machine
         # What the tests inspect, or stand in for, behind kubelet's two entry points.
         preparer, self.configurator = built.preparer, built.allocator._configurator

@@ -15,7 +15,7 @@ from dra_gpu.daemon.reset.conditions import NodeConditions
 from dra_gpu.daemon.reset.controller import ResetController
 from dra_gpu.daemon.reset.interrupted import finish_interrupted
 from dra_gpu.daemon.reset.needs import GpuNeeds
-from dra_gpu.daemon.wiring.base import Base
+from dra_gpu.daemon.wiring.shared import Shared
 from dra_gpu.node.config_source import ConfigSource
 from dra_gpu.node.gpu.reset import GpuResetter
 from dra_gpu.node.gpu.reset_history import ResetHistory
@@ -23,17 +23,17 @@ from dra_gpu.node.layout_source import LayoutSource
 
 
 class Checks:
-    def __init__(self, base: Base, config: ConfigSource) -> None:
-        state, node, pods, machine, hardware = base.state, base.node, base.pods, base.machine, base.hardware
-        configurator, events, notifier, clock = base.configurator, base.events, base.notifier, base.clock
+    def __init__(self, shared: Shared, config: ConfigSource) -> None:
+        state, node, pods, machine, hardware = shared.state, shared.node, shared.pods, shared.machine, shared.hardware
+        configurator, events, notifier, clock = shared.configurator, shared.events, shared.notifier, shared.clock
         self.reloader = ConfigReloader(
             config, state, node, machine, hardware, configurator, ProblemReporter(events), notifier
         )
-        obstacles = ObstacleChecks(machine, base.mps, configurator, clock)
+        obstacles = ObstacleChecks(machine, shared.mps, configurator, clock)
         self.node = NodeChecks(
-            base.settings, state, node, base.instance, base.runtime, configurator, obstacles, notifier, clock
+            shared.settings, state, node, shared.instance, shared.runtime, configurator, obstacles, notifier, clock
         )
-        self.upgrade = DriverUpgrade(node, hardware, base.settings.state_folder, clock)
+        self.upgrade = DriverUpgrade(node, hardware, shared.settings.state_folder, clock)
         self.driver_root = DriverRootCheck(machine, hardware, notifier)
         self.blockers = UpgradeReporter(
             self.upgrade, state, node, pods, machine, events, ProblemReporter(events), notifier, clock
@@ -41,17 +41,23 @@ class Checks:
 
 
 class Repairs:
-    def __init__(self, base: Base, liveness: PodLiveness) -> None:
+    def __init__(self, shared: Shared, liveness: PodLiveness) -> None:
         settings, state, node, pods, machine, hardware = (
-            base.settings,
-            base.state,
-            base.node,
-            base.pods,
-            base.machine,
-            base.hardware,
+            shared.settings,
+            shared.state,
+            shared.node,
+            shared.pods,
+            shared.machine,
+            shared.hardware,
         )
-        maintenance, events, jobs, notifier, clock = base.maintenance, base.events, base.jobs, base.notifier, base.clock
-        resetter = GpuResetter(machine, hardware, maintenance, base.locks, clock)
+        maintenance, events, jobs, notifier, clock = (
+            shared.maintenance,
+            shared.events,
+            shared.jobs,
+            shared.notifier,
+            shared.clock,
+        )
+        resetter = GpuResetter(machine, hardware, maintenance, shared.locks, clock)
         history = ResetHistory(settings.state_folder, notifier.notify)
         needs = GpuNeeds(machine, history, resetter, clock)
         state.withdrawal_sources.append(needs.withdrawals)

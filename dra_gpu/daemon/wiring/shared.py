@@ -33,7 +33,7 @@ from dra_gpu.node.vfio.passthrough import Passthrough
 from dra_gpu.reconcile import Clock, Notifier, WorkQueue
 
 
-class Base:
+class Shared:
     def __init__(
         self,
         settings: Settings,
