@@ -19,7 +19,7 @@ def note():
     print("loaded:", *sorted({"grpc", "kubernetes", "lark", "prometheus_client", "re2"} & set(sys.modules)))
 
 def start(hardware):
-    assert any(path.is_relative_to(settings.cdi_root) for path in hardware._supervisor.bus.bindings.folders)
+    assert any(path.is_relative_to(settings.cdi_root) for path in hardware._supervisor.bus.reader.bindings.folders)
     note()
 
 folder, main.Hardware.start = pathlib.Path(sys.argv[1]), start

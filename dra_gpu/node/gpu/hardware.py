@@ -175,17 +175,15 @@ class Hardware:
 
     def follow_bus(self, bus: BusReader) -> None:
         """Replaces the reader that knows only the state folder."""
-        self._supervisor.bus = bus
+        self._supervisor.bus.reader = bus
 
     def offer_vfio(self, offered: bool) -> None:
         """Whether the inventory has each GPU's PCI facts, and the GPUs that others have bound to vfio-pci."""
-        self._supervisor.offers_vfio = offered
-        if offered or self._supervisor.follows_bus:
-            self.read_bus()
+        self._supervisor.bus.configure(offers_vfio=offered)
 
     def read_bus(self) -> None:
         """Call this after a change to a binding. A GPU that is being rebound is then closed, as for a reset."""
-        self._supervisor.read_bus()
+        self._supervisor.bus.read()
 
     def wait_until_closed(self, gpu_uuid: str) -> None:
         self._supervisor.wait_until_closed(gpu_uuid)

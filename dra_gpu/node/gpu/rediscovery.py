@@ -44,6 +44,7 @@ class Rediscovery:
         self._apply, self._on_end = apply, on_end
         self._fingerprint: tuple[object, ...] | None = None
         self._repeat = False
+        self._is_second_try = False
         self._ended_at = 0.0
         self._back_off = 0.0
         self._host_failing_since: float | None = None
@@ -71,9 +72,19 @@ class Rediscovery:
             self.interrupted = child
             child.kill()
 
-    def repeat(self) -> None:
-        """The next `reconcile` starts another without a pause. Unlike with `needed`, watching goes on meanwhile."""
+    def repeat_if_disturbed(self, found: Discovery) -> bool:
+        """A discovery goes by index, so it can miss any GPU if one is rebound meanwhile. Returns whether to drop it.
+
+        The next `reconcile` then starts another without a pause. Unlike with `needed`, watching goes on meanwhile.
+        """
+        with self._store.reading() as known:
+            if found.at >= known.rebound_at:
+                # A rebind that is under way can last for ever, but it moves its GPU once, so one repeat is enough.
+                self._is_second_try = not self._is_second_try and known.may_have_missed_gpus(found)
+                if not self._is_second_try:
+                    return False
         self._repeat = True
+        return True
 
     def start(self, fingerprint: tuple[object, ...], *, watching: bool) -> None:
         self.driver_changed |= self._fingerprint not in (None, fingerprint)

@@ -21,7 +21,7 @@ class Renewals:
         self._disagreeing: dict[str, set[Child]] = {}
         self._in_use_at: dict[str, float] = {}
 
-    def doubts(self, child: Child, report: Report) -> bool:
+    def blames_report_on_session(self, child: Child, report: Report) -> bool:
         if report.failure is None:
             with self._lock:
                 self._disagreeing.pop(report.uuid, None)

@@ -39,6 +39,12 @@ class HardwareState:
     boot_id: str = ""  # of the boot that the faults belong to
 
 
+def _effective(binding: str, before: str | None) -> str:
+    """A failed return to the NVIDIA driver is no change. It is tried twice a second, and would void every discovery."""
+    is_still_off = binding == "moving" and before == "off"
+    return "off" if is_still_off or binding in ("boot", "passed", "unbound") else binding
+
+
 class GpuState:
     def __init__(self) -> None:
         self.rules = UNCONFIGURED
@@ -55,9 +61,8 @@ class GpuState:
         self.away: dict[str, Gpu] = {}  # by UUID: those that NVML cannot see, or must keep off
         self.returning: dict[str, tuple[BusGpu, float]] = {}  # by address, with when each was seen to be back
         self.back_at: dict[str, float] = {}  # by UUID; no older session can see the GPU
-        self._whereabouts: dict[str, str] = {}  # by address, of the GPUs that are away
-        self._moved_at = -math.inf  # when a GPU was last seen to change its driver
-        self._doubted = False  # the last discovery
+        self.rebound_at = -math.inf  # when a GPU was last seen to change its driver
+        self._bindings: dict[str, str] = {}  # by address, of the GPUs that are away
         self._versions: tuple[str, int | None] | None = None
         self._read_at: dict[str, float] = {}
         self._epoch = 0
@@ -72,17 +77,12 @@ class GpuState:
         """A GPU that comes back stays away until a discovery has looked for it, since no older session can see it."""
         was_away = {each.pci.address: each for each in self.bus if each.pci.is_away}
         self.bus, is_away = bus, {each.pci.address: each.pci.binding for each in bus if each.pci.is_away}
-        whereabouts = {address: self._whereabouts_of(address, binding) for address, binding in is_away.items()}
-        if whereabouts != self._whereabouts:
-            self._whereabouts, self._moved_at = whereabouts, now
+        bindings = {address: _effective(binding, self._bindings.get(address)) for address, binding in is_away.items()}
+        if bindings != self._bindings:
+            self._bindings, self.rebound_at = bindings, now
         self.returning |= {address: (each, now) for address, each in was_away.items()}
         self.returning = {address: since for address, since in self.returning.items() if address not in is_away}
         self._find_away(now)
-
-    def _whereabouts_of(self, address: str, binding: str) -> str:
-        """A failed return moves nothing. It is tried twice a second, and would void every discovery."""
-        is_still_off = binding == "moving" and self._whereabouts.get(address) == "off"
-        return "off" if is_still_off or binding in ("boot", "passed", "unbound") else binding
 
     def _find_away(self, now: float) -> None:
         inventory, before = self.full_inventory(), self.away
@@ -94,14 +94,10 @@ class GpuState:
             if self.health(uuid).sample.reach != "ok":  # release 0.1.0 has taken it for lost
                 self._set_health(uuid, GpuHealth(changed=now))
 
-    def doubts(self, discovery: Discovery) -> bool:
-        """Whether to repeat it. It goes by index, so it can miss any GPU if one comes or goes meanwhile."""
-        if discovery.at < self._moved_at:
-            return True
-        # A write that is under way may have done that unseen. It can also last for ever, but it moves its GPU once.
-        is_writing = any(each.pci.binding in ("moving", "stuck") for each in self.bus)
-        self._doubted = is_writing and not self._doubted and bool(self._missing(discovery) or discovery.unidentified)
-        return self._doubted
+    def may_have_missed_gpus(self, discovery: Discovery) -> bool:
+        """Whether a rebind that is still under way could explain the GPUs that it did not find."""
+        is_rebinding = any(each.pci.binding in ("moving", "stuck") for each in self.bus)
+        return is_rebinding and bool(self._missing(discovery) or discovery.unidentified)
 
     def _missing(self, discovery: Discovery) -> set[str]:
         return self.gpus.keys() - {report.uuid for report in discovery.reports} - self.away.keys()

@@ -3,7 +3,6 @@
 The monitor watches the sound GPUs. A GPU that must stay closed is reached through a child that lives for one request.
 """
 
-import contextlib
 import math
 import threading
 import time
@@ -17,25 +16,23 @@ import structlog
 
 from dra_gpu.core.gpu.inventory import GpuInstance
 from dra_gpu.core.ledger.device_ref import Partition
-from dra_gpu.node.files import HostError
 from dra_gpu.node.gpu import host
-from dra_gpu.node.gpu.attachment import Holders, Unneeded, gpus_to_watch
+from dra_gpu.node.gpu.attachment import Holders, Unneeded
+from dra_gpu.node.gpu.bus_watch import BusWatch
 from dra_gpu.node.gpu.child import CHECK_THE_DRIVER, Child, Notification, RequestError
 from dra_gpu.node.gpu.children import Children
 from dra_gpu.node.gpu.discovery import Discovery, closed_discovery
 from dra_gpu.node.gpu.monitor import Monitor
-from dra_gpu.node.gpu.probes import Probed, Probes
+from dra_gpu.node.gpu.probes import Probes
 from dra_gpu.node.gpu.rediscovery import Rediscovery
 from dra_gpu.node.gpu.renewals import Renewals
-from dra_gpu.node.gpu.state import GpuState
 from dra_gpu.node.gpu.state_store import GpuStateStore
+from dra_gpu.node.gpu.watch_plan import WatchPlanner
 from dra_gpu.node.machine import Machine
 from dra_gpu.node.nvml.protocol import Failure, Limits, Report, SlowCall, Target, XidEvent
 from dra_gpu.node.vfio.bus import BusReader
 
 SETTLED_POLLS = 2  # between rounds while a monitor watches, since it reports trouble at once
-# Times the wait for a GPU whose mode is in use: long enough for an administrator to repeat the command.
-YIELD_FACTOR = 4
 
 STOPPING = Failure("driver", "This instance of dra-gpu is shutting down. Its successor will take the retry.")
 
@@ -44,8 +41,6 @@ log = structlog.get_logger()
 
 class Supervisor:
     def __init__(self, machine: Machine, limits: Limits, store: GpuStateStore, bus: BusReader) -> None:
-        self.bus = bus  # call `read_bus` after a change to this or the next
-        self.offers_vfio: bool | None = None  # None until the configuration is known
         self.holders = Holders()  # call `wake` after a change to either
         self.unneeded = Unneeded()
         self.closed_because: str | None = None  # while set, no child is started
@@ -62,14 +57,12 @@ class Supervisor:
         self._probes = Probes(self._children, limits, self._after_read)
         self._discovery = Rediscovery(machine, limits, store, self._children, self._apply_discovery, self.wake)
         self._renewals = Renewals()
-        self._pending_since: dict[str, float] = {}
+        self._planner = WatchPlanner(limits)
         self._resetting: str | None = None  # a GPU's UUID
-        self._moving: frozenset[str] = frozenset()  # the UUIDs of the GPUs that any instance is rebinding
-        self.follows_bus = False
-        self._bus_lock = threading.Lock()  # taken before the store's lock, and after `_lock`
+        self.bus = BusWatch(bus, store, self.wake)
 
     def start(self) -> None:
-        self._read_bus_if_possible()
+        self.bus.read_if_possible()
         with self._lock:
             if not self.closed_because:
                 self._discovery.start(self._fingerprint.take(), watching=False)
@@ -108,29 +101,10 @@ class Supervisor:
             while self._may_have_open(uuid) and time.monotonic() < deadline:
                 self._lock.wait(self._limits.poll / 20)
 
-    def read_bus(self) -> None:
-        """Raises HostError."""
-        with self._bus_lock:
-            with self._store.reading() as known:
-                awaited = [gpu.pci_bus_id for gpu in known.gpus.values() if gpu.pci_bus_id and self.offers_vfio is None]
-            bus = self.bus.read(offered=bool(self.offers_vfio), awaited=awaited)
-            self.follows_bus = bool(bus or self.offers_vfio)
-            with self._store.reading() as known:
-                if bus == known.bus:
-                    return
-            with self._store.changing() as known:
-                known.set_bus(bus, time.monotonic())
-                self._moving = frozenset(u for u, gpu in known.away.items() if gpu.pci and gpu.pci.binding == "moving")
-        self._wake.set()
-
-    def _read_bus_if_possible(self) -> None:
-        with contextlib.suppress(HostError):
-            self.read_bus()
-
     @property
     def _shut(self) -> frozenset[str]:
         """The GPUs that no child may have open."""
-        return self._moving | {self._resetting} if self._resetting else self._moving
+        return self.bus.rebinding | {self._resetting} if self._resetting else self.bus.rebinding
 
     def _may_have_open(self, uuid: str) -> bool:
         alive = (child for child in self._children if not child.gone)
@@ -208,8 +182,8 @@ class Supervisor:
             try:
                 self._store.sync()
                 last, fingerprint = fingerprint, self._fingerprint.take()
-                if self.follows_bus or last not in (None, fingerprint):  # another instance may have taken a GPU
-                    self._read_bus_if_possible()
+                if self.bus.is_needed or last not in (None, fingerprint):  # another instance may have taken a GPU
+                    self.bus.read_if_possible()
                 with self._lock:
                     if not self._stopped:
                         seconds = self._reconcile(fingerprint, time.monotonic())
@@ -232,11 +206,13 @@ class Supervisor:
                 discovery.needed |= bool(known.returning) and discovery.child is None
             discovery.reconcile(fingerprint, now, watching=monitor.child is not None)
         with self._store.reading() as known:
-            watched, closing, probed = self._plan(known, now)
+            plan = self._planner.plan(
+                known, self.holders, self.unneeded, now, shut=self._shut, switching=self._children.switching
+            )
         may_start = not discovery.needed
-        monitor.read_before_closing(closing)
-        monitor.reconcile(watched, self.holders.staying, now, may_start=may_start)
-        next_probe = self._probes.reconcile(probed, monitor.child, now, may_start=may_start)
+        monitor.read_before_closing(plan.closing)
+        monitor.reconcile(plan.watched, self.holders.staying, now, may_start=may_start)
+        next_probe = self._probes.reconcile(plan.probed, monitor.child, now, may_start=may_start)
         pause = self._limits.poll * (SETTLED_POLLS if monitor.child and may_start else 1)
         silent_in = monitor.child.silent_at - now if monitor.child else 0
         return min(pause, next_probe, silent_in if silent_in > 0 else math.inf)
@@ -250,60 +226,16 @@ class Supervisor:
                 self._monitor.read_before_closing({uuid: known.target(uuid) for uuid in known.gpus})
                 known.apply_discovery(found, driver_changed=False)
 
-    def _plan(self, known: GpuState, now: float) -> tuple[dict[str, Target], dict[str, Target], dict[str, Probed]]:
-        """The GPUs to watch, the sound ones that are not to be watched, and those to probe."""
-        if known.discovery is None or known.discovery.problem:
-            return {}, {}, {}
-        held, unneeded = self.holders.gpus | known.costly_to_close, self.unneeded
-        present = known.gpus.keys() - known.away.keys()
-        sound = {uuid for uuid in present if known.may_keep_open(uuid, held=uuid in held)}
-        never_seen = {Target(index).name for index, _ in known.discovery.unidentified if known.incomplete}
-        watched = gpus_to_watch(
-            present | never_seen,
-            sound=sound,
-            yielding=self._yielding(known, now),
-            held=held,
-            unneeded=unneeded,
-            opens_all=known.discovery.opens_all,
-        )
-        shut = present if self._shut and known.discovery.opens_all else self._shut
-        watched -= shut
-        closed = present - watched - shut
-        to_read = {uuid for uuid in closed if known.faults(uuid) or uuid not in unneeded.gpus}
-        if to_read and known.discovery.opens_all:
-            to_read |= closed - sound  # the same child has them open, and their reset may be all that we wait for
-        probed = {
-            uuid: Probed(known.target(uuid), health.returns_at(known.rules), health.sample.reach == "ok")
-            for uuid, health in ((uuid, known.health(uuid)) for uuid in to_read)
-        }
-        return (
-            {uuid: known.target(uuid) for uuid in watched},
-            {uuid: known.target(uuid) for uuid in sound - watched},
-            probed,
-        )
-
-    def _yielding(self, known: GpuState, now: float) -> set[str]:
-        """The GPUs whose MIG mode another process has lately failed to change, perhaps only because of us."""
-        pending = {
-            uuid
-            for uuid, gpu in known.gpus.items()
-            if gpu.mig and gpu.mig.switchable and gpu.mig.pending != gpu.mig.enabled
-            if not known.health(uuid).sample.in_use
-        }
-        self._pending_since = {uuid: self._pending_since.get(uuid, now) for uuid in pending - self._children.switching}
-        longest = YIELD_FACTOR * self._limits.mode_in_use
-        return {uuid for uuid, since in self._pending_since.items() if now - since < longest}
-
     def _apply_discovery(self, child: Child, found: Discovery) -> bool:
-        self._read_bus_if_possible()  # another instance may just have passed a GPU through, which is then not lost
+        self.bus.read_if_possible()  # another instance may just have passed a GPU through, which is then not lost
         with self._lock:
             if self._stopped or self.closed_because or child is self._discovery.interrupted:
                 return False
-            with self._store.reading() as known:
-                if known.doubts(found):
-                    self._discovery.repeat()
-                    return False
-            self._discovery.needed = any(self._renewals.doubts(child, report) for report in found.reports)
+            if self._discovery.repeat_if_disturbed(found):
+                return False
+            self._discovery.needed = any(
+                self._renewals.blames_report_on_session(child, report) for report in found.reports
+            )
             if self._discovery.needed:
                 return False
             self._monitor.retire(time.monotonic())
@@ -348,14 +280,14 @@ class Supervisor:
         if self._stopped or (child is self._discovery.child and not is_monitor):
             return  # a discovery's reports are applied together when it ends
         if isinstance(message, Report) and message.failure:
-            self._read_bus_if_possible()
+            self.bus.read_if_possible()
         if isinstance(message, XidEvent):
             self._apply_xid(child, message)
         elif message.failure and message.failure.node_wide:
             if not is_monitor:
                 return
             self._discovery.needed = True
-        elif not self._renewals.doubts(child, message):
+        elif not self._renewals.blames_report_on_session(child, message):
             with self._store.changing() as known:
                 if message.failure and child.started_at < known.back_at.get(message.uuid, -math.inf):
                     child.outdated = True

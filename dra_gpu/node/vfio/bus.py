@@ -34,13 +34,13 @@ class BusReader:
         self._machine, self._sysfs, self._locks = machine, Sysfs(machine), Locks(state_dir / "locks")
         self._last: tuple[object, float, tuple[BusGpu, ...]] = (None, 0.0, ())
 
-    def read(self, *, offered: bool, awaited: Iterable[str] = ()) -> tuple[BusGpu, ...]:
-        """Unless passthrough is `offered`, only the GPUs that we have rebound, and the `awaited` ones on vfio-pci.
+    def read(self, *, offered: bool, also_on_vfio: Iterable[str] = ()) -> tuple[BusGpu, ...]:
+        """Unless passthrough is `offered`, only the GPUs that we have rebound, and any of `also_on_vfio` on vfio-pci.
 
         Raises HostError.
         """
         boot_id = host.boot_id(self._machine)
-        on_vfio = {address for address in awaited if is_vfio(self._sysfs.driver(address))}
+        on_vfio = {address for address in also_on_vfio if is_vfio(self._sysfs.driver(address))}
         while True:
             bindings = self.bindings.read(boot_id)
             wanted = on_vfio | bindings.keys()
