@@ -30,13 +30,8 @@ from dra_gpu.node.cdi.root import Root
 
 class LedgerUpkeep:
     def __init__(self, shared: Shared, resend_lists: Callable[[], bool]) -> None:
-        settings, state, ledger, specs, broker = (
-            shared.settings,
-            shared.state,
-            shared.ledger,
-            shared.specs,
-            shared.broker,
-        )
+        settings, state, ledger = shared.settings, shared.state, shared.ledger
+        specs, broker = shared.specs, shared.broker
         pods, checkpoint, events, clock = shared.pods, shared.checkpoint, shared.events, shared.clock
         host, on_host = Root(shared.machine.host_root), str(settings.plugins_folder.with_name("pods"))
         pods_folder = host.here(host.resolve(on_host) or on_host)
@@ -81,13 +76,8 @@ class LedgerUpkeep:
 
 class DraApi:
     def __init__(self, shared: Shared, upkeep: LedgerUpkeep) -> None:
-        settings, state, ledger, specs, broker = (
-            shared.settings,
-            shared.state,
-            shared.ledger,
-            shared.specs,
-            shared.broker,
-        )
+        settings, state, ledger = shared.settings, shared.state, shared.ledger
+        specs, broker = shared.specs, shared.broker
         node, pods, metrics, notifier, clock = shared.node, shared.pods, shared.metrics, shared.notifier, shared.clock
         queue, allocations, liveness = upkeep.queue, upkeep.allocations, upkeep.liveness
         self.reservations = reservations = ClaimReservations(
@@ -120,13 +110,8 @@ class DraApi:
 
 class DevicePluginApi:
     def __init__(self, shared: Shared, upkeep: LedgerUpkeep) -> None:
-        settings, state, ledger, broker, checkpoint = (
-            shared.settings,
-            shared.state,
-            shared.ledger,
-            shared.broker,
-            shared.checkpoint,
-        )
+        settings, state, ledger = shared.settings, shared.state, shared.ledger
+        broker, checkpoint = shared.broker, shared.checkpoint
         node, pods, metrics, notifier, clock = shared.node, shared.pods, shared.metrics, shared.notifier, shared.clock
         pod_resources = settings.pod_resources_socket
         self.allocator = Allocator(

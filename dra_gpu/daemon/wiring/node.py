@@ -42,21 +42,9 @@ class Checks:
 
 class Repairs:
     def __init__(self, shared: Shared, liveness: PodLiveness) -> None:
-        settings, state, node, pods, machine, hardware = (
-            shared.settings,
-            shared.state,
-            shared.node,
-            shared.pods,
-            shared.machine,
-            shared.hardware,
-        )
-        maintenance, events, jobs, notifier, clock = (
-            shared.maintenance,
-            shared.events,
-            shared.jobs,
-            shared.notifier,
-            shared.clock,
-        )
+        settings, state, node, pods = shared.settings, shared.state, shared.node, shared.pods
+        machine, hardware, maintenance = shared.machine, shared.hardware, shared.maintenance
+        events, jobs, notifier, clock = shared.events, shared.jobs, shared.notifier, shared.clock
         resetter = GpuResetter(machine, hardware, maintenance, shared.locks, clock)
         history = ResetHistory(settings.state_folder, notifier.notify)
         needs = GpuNeeds(machine, history, resetter, clock)
