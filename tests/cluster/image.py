@@ -4,6 +4,7 @@ import ast
 import fcntl
 import hashlib
 import os
+import resource
 import shutil
 import ssl
 import subprocess
@@ -66,9 +67,15 @@ def _build(files, base, tag, archive):
         name = f"{REPOSITORY}:{tag}"
         _buildah(
             *(store, "build", "--isolation=chroot", "--pull-never", "--layers", f"--tag={name}"),
-            *(f"--build-arg=BASE_IMAGE={base_name}", *_network_volumes(store), context),
+            *(f"--build-arg=BASE_IMAGE={base_name}", *_network_volumes(store), *_limits(), context),
         )
         _buildah(store, "push", name, f"docker-archive:{archive}:{name}")
+
+
+def _limits():
+    """Our own. Debian 13's buildah would raise them, which root may not do in a container."""
+    limits = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
+    return ["--ulimit={}={}:{}".format(name, *resource.getrlimit(limit)) for name, limit in limits.items()]
 
 
 def _network_volumes(store):
