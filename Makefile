@@ -15,9 +15,9 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 # As PROGRAM:PACKAGE or /FILE:PACKAGE, so that only what is missing gets installed.
 CLUSTER_NEEDS := ip:iproute2 openssl:openssl mount:mount update-ca-certificates:ca-certificates
-# Debian 13's buildah fails without netavark, and cuda.h includes libc's headers. Neither is a dependency in Debian.
+# Debian 13's buildah fails without netavark, and cuda.h includes headers of libc and gcc.
 TEST_NEEDS := $(CLUSTER_NEEDS) git:git mmdebstrap:mmdebstrap buildah:buildah /usr/lib/podman/netavark:netavark \
-  cpp:cpp /usr/include/stdlib.h:libc6-dev
+  cpp:cpp gcc:gcc /usr/include/stdlib.h:libc6-dev
 VM_NEEDS := qemu-system-x86_64:qemu-system-x86 mke2fs:e2fsprogs
 
 .PHONY: help bench demo test lint test-unit test-cluster test-long test-manual test-vm chaos hardware-kit proto pins setup cluster-packages test-packages
