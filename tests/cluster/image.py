@@ -4,7 +4,6 @@ import ast
 import fcntl
 import hashlib
 import os
-import resource
 import shutil
 import ssl
 import subprocess
@@ -22,6 +21,8 @@ REPOSITORY = "localhost/dra-gpu"
 NETWORK_SETTINGS = {"index-url", "proxy", "timeout", "default-timeout", "trusted-host"}
 # Longer than any test run, which may still import an image after the source has moved on.
 KEEP_SECONDS = 3600
+# By default Debian 13's buildah raises these, which root may not do in a container.
+LIMITS = ("--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024")
 
 
 @dataclass(frozen=True)
@@ -67,15 +68,9 @@ def _build(files, base, tag, archive):
         name = f"{REPOSITORY}:{tag}"
         _buildah(
             *(store, "build", "--isolation=chroot", "--pull-never", "--layers", f"--tag={name}"),
-            *(f"--build-arg=BASE_IMAGE={base_name}", *_network_volumes(store), *_limits(), context),
+            *(f"--build-arg=BASE_IMAGE={base_name}", *_network_volumes(store), *LIMITS, context),
         )
         _buildah(store, "push", name, f"docker-archive:{archive}:{name}")
-
-
-def _limits():
-    """Our own. Debian 13's buildah would raise them, which root may not do in a container."""
-    limits = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
-    return ["--ulimit={}={}:{}".format(name, *resource.getrlimit(limit)) for name, limit in limits.items()]
 
 
 def _network_volumes(store):
