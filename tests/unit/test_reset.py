@@ -168,6 +168,25 @@ def test_no_reset_begins_or_is_finished_while_an_earlier_nvidia_smi_lives(rig):
     assert rig.resetter.finish(uuid) is None and rig.is_persistent() and not rig.maintenance.records()
 
 
+def test_a_failed_reset_leaves_no_record_when_a_starting_process_has_a_copy_of_the_lock(rig, monkeypatch):
+    rig.create("l4:1").serve()
+    control.set_reset(rig.sim, "fails")
+    try_take, copies, refusals = rig.locks.try_take, [], []
+
+    def copied_until_first_refusal(name):
+        descriptor = try_take(name)
+        if name == reset.LOCK and descriptor is None:
+            refusals.append(name)
+            copies[0].close()
+        elif name == reset.LOCK and not copies:
+            copies.append(os.fdopen(os.dup(descriptor)))
+        return descriptor
+
+    monkeypatch.setattr(rig.locks, "try_take", copied_until_first_refusal)
+    assert rig.setback()[0] == "failed"
+    assert refusals and not rig.maintenance.records()
+
+
 def test_nvidia_smi_holds_the_lock_after_dra_gpu_has_let_go(rig):
     rig.create("l4:1").serve()
     control.set_reset(rig.sim, "hangs")

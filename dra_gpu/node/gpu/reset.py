@@ -37,6 +37,8 @@ IN_USE_SECONDS = 15.0
 RESTORE_TRIES, PAUSE_SECONDS = 5, 2.0
 # nvidia-smi inherits this lock, so that one which outlives us, or is stuck in the kernel, still counts as a reset.
 LOCK = "reset"
+# A look at the lock takes it for an instant, and any process that we start has a copy of it until its exec.
+LOCK_PATIENCE_SECONDS = 0.5
 REMEDIES = {
     "in-use": "Stop what has it open, such as DCGM or a process outside Kubernetes.",
     "refused": "Reboot the node instead.",
@@ -116,10 +118,10 @@ class GpuResetter:
     def _only_reset(self, seconds: float) -> Iterator[int]:
         deadline = self._clock.monotonic() + seconds
         with disk_errors("take the lock", Path(LOCK)):
-            while (descriptor := self._locks.try_take(LOCK)) is None:
-                if self._clock.monotonic() >= deadline:
-                    raise ResetError("in-use", "The reset of a GPU of this node has not ended yet.")
+            while (descriptor := self._locks.try_take(LOCK)) is None and self._clock.monotonic() < deadline:
                 self._clock.sleep(PAUSE_SECONDS / 10)
+            if descriptor is None and (descriptor := self._locks.take_within(LOCK, LOCK_PATIENCE_SECONDS)) is None:
+                raise ResetError("in-use", "The reset of a GPU of this node has not ended yet.")
         try:
             yield descriptor
         finally:

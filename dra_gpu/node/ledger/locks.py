@@ -38,11 +38,10 @@ class Locks:
                     raise _busy(name, seconds)
                 stack.callback(mutex.release)
                 with disk_errors("take a lock in", self._folder):
-                    while (descriptor := self.try_take(name)) is None:
-                        if time.monotonic() > deadline:
-                            raise _busy(name, seconds)
-                        time.sleep(POLL_SECONDS)
-                stack.callback(os.close, descriptor)
+                    descriptor = self.take_within(name, deadline - time.monotonic())
+                if descriptor is None:
+                    raise _busy(name, seconds)
+                stack.callback(_release, descriptor)
             with deadline_at(math.inf):
                 yield
 
@@ -62,6 +61,12 @@ class Locks:
             return None
         return descriptor
 
+    def take_within(self, name: str, seconds: float) -> int | None:
+        deadline = time.monotonic() + seconds
+        while (descriptor := self.try_take(name)) is None and time.monotonic() <= deadline:
+            time.sleep(POLL_SECONDS)
+        return descriptor
+
     def take(self, name: str) -> int:
         descriptor = self._open(name)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -71,7 +76,7 @@ class Locks:
         if status_of(self._path(name)) is None:
             return False
         if (descriptor := self.try_take(name)) is not None:
-            os.close(descriptor)
+            _release(descriptor)
         return descriptor is None
 
     def delete(self, name: str) -> None:
@@ -87,6 +92,14 @@ class Locks:
         except FileNotFoundError:
             self._folder.mkdir(mode=0o750, parents=True, exist_ok=True)
             return os.open(self._path(name), os.O_RDONLY | os.O_CREAT, 0o600)
+
+
+def _release(descriptor: int) -> None:
+    """A close is not enough: a process that another thread is starting has a copy of the descriptor until its exec."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    finally:
+        os.close(descriptor)
 
 
 def _busy(name: str, seconds: float) -> TemporaryError:
