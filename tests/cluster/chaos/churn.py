@@ -213,7 +213,8 @@ class Churn:
             "finishes": any(each["status"]["phase"] in ("Succeeded", "Failed") for each in staying),
             "cancelled": name in self.waits.bound or now - tracked.created_at > CANCEL_SECONDS,
         }.get(tracked.ending, now - started_at.get(name, now) > 2 * (tracked.role in STATIC))
-        if is_due or any(name in names for names in (self.refused, self.given_up, self.lost)):
+        # A deletion whose reply was lost is sent again, because the pod that showed it to be due may be gone.
+        if is_due or tracked.is_deleting or any(name in names for names in (self.refused, self.given_up, self.lost)):
             tracked.is_deleting = True
             if tracked.role in STATIC:
                 self._static_file(name).unlink()
