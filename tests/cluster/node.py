@@ -8,6 +8,7 @@ from dra_gpu.core.kube.conditions import REASONS
 from dra_gpu.core.kube.quantity import parse_count
 from dra_gpu.core.layouts.progress import ANSWERED_ANNOTATION, ORDER_LABEL, STATE_LABEL
 from dra_gpu.kube.client import STRATEGIC_PATCH
+from dra_gpu.kubelet.checkpoint import CheckpointReader
 from tests.cluster.namespace import POLL_SECONDS
 from tests.waiting import wait_for
 
@@ -99,7 +100,15 @@ class Node:
         for node in self.cluster.nodes:
             Node(node).clean()
 
+    def wait_legacy_pods_removed(self):
+        """Kubelet's checkpoint outlasts them, so the next dra-gpu would adopt each that still has a folder."""
+        kubelet = self.cluster.path("/var/lib/kubelet")
+        uids = {each.pod_uid for each in CheckpointReader(kubelet / "device-plugins").read().assignments}
+        folders = [kubelet / "pods" / uid for uid in uids]
+        wait_for(lambda: not any(folder.exists() for folder in folders), f"kubelet to remove the pods {uids}")
+
     def clean(self):
+        self.wait_legacy_pods_removed()
         for folder in self.cdi_folder, self.state_folder, self.cluster.path(SIMULATION_FOLDER):
             shutil.rmtree(folder, ignore_errors=True)
         for folder in "plugins_registry", "device-plugins":

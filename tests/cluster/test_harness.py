@@ -1,4 +1,4 @@
-"""The throw-away cluster itself, without dra-gpu."""
+"""The throw-away cluster itself, and how it is put back between tests."""
 
 import json
 import signal
@@ -11,7 +11,7 @@ import pytest
 from dra_gpu.sim.cluster import annotator, cgroups
 from dra_gpu.sim.cluster.driver import apply_device_classes
 from dra_gpu.sim.cluster.first_process import KUBELET_SYSCTLS
-from tests.cluster.manifests import claim_pod, container, job, pod, with_host_folder
+from tests.cluster.manifests import claim_pod, container, job, legacy_pod, pod, with_host_folder
 from tests.waiting import wait_for
 
 REFUSED = (
@@ -81,6 +81,19 @@ def test_the_annotator_touches_only_pods_whose_claim_kubelet_was_refused(namespa
 
     wait_for(lambda: "refused" in annotated(), "the annotation")  # events are handled in order
     assert annotated() == ["refused"]
+
+
+def test_after_a_reset_dra_gpu_adopts_no_pod_of_the_last_test(start_driver, namespace, node):
+    earlier = start_driver("h100:1")
+    node.wait_allocatable(1)
+    namespace.run(legacy_pod("slow", script="trap '' TERM; sleep inf", terminationGracePeriodSeconds=8))
+    earlier.kill()
+    namespace.delete("slow", force=True)
+    node.reset()
+
+    later = start_driver("h100:1")
+    rebuilt = wait_for(lambda: later.log_lines(event="the ledger is complete"), "the ledger")
+    assert [line["holders"] for line in rebuilt] == [0]
 
 
 def test_a_container_outlives_the_components(cluster, namespace):
