@@ -78,6 +78,8 @@ def test_no_gpu_is_given_out_twice_or_leaked_and_every_wait_ends(disk, start_dri
     print(f"Never able to start: {sorted(churn.given_up)}")
     assert not verifier.findings
     assert not churn.wrongly_deleted(faults)
+    rescheduled = namespace.items("events", fieldSelector="reason=GPURescheduled")
+    assert not [event for event in rescheduled if not event["involvedObject"]["name"].startswith("job-")]
     assert not [name for name in churn.disturbed() if not faults.cut_short(verifier.started_at[name])]
     assert not churn.never_ran()
     for before in residents:

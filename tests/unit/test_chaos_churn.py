@@ -1,12 +1,13 @@
-"""The chaos test's own bookkeeping, which must not call a pod stuck that is gone."""
+"""The chaos test's own bookkeeping, which must not blame dra-gpu for what Kubernetes does."""
 
+from collections import Counter
 from random import Random
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 
-from tests.cluster.chaos.churn import LABEL, Churn
+from tests.cluster.chaos.churn import LABEL, Churn, ChurnPod
 
 
 class DyingApiServer:
@@ -51,3 +52,23 @@ def test_a_run_ends_although_replies_are_lost(seed, tmp_path, monkeypatch):
 
     assert server.lost_replies == {"create", "delete"}
     assert (churn.remaining, server.names, churn.lost) == (0, set(), {})
+
+
+@pytest.mark.parametrize(
+    ("role", "is_lost", "journal", "is_disturbed"),
+    [
+        ("last-try", True, "started finished started stopped", False),
+        ("last-try", True, "started stopped", False),  # its first start was cut short before it could report
+        ("last-try", True, "started started stopped", True),
+        ("last-try", True, "started stopped started stopped", True),
+        ("last-try", True, "started finished started", True),
+        ("last-try", False, "started finished started stopped", True),
+        ("bare", True, "started finished started stopped", True),
+        ("bare", False, "started finished started finished", False),
+    ],
+)
+def test_only_a_failed_job_may_stop_a_run_and_only_once(role, is_lost, journal, is_disturbed):
+    churn = Churn(Mock(), Mock(reported=Counter(("pod", word) for word in journal.split())), Random(1))
+    churn.pods["pod"] = ChurnPod("gpu", role, "finishes", 0)
+    churn.lost = {"pod": 1} if is_lost else {}
+    assert churn.disturbed() == (["pod"] if is_disturbed else [])

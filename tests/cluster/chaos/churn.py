@@ -122,16 +122,15 @@ class Churn:
 
     def disturbed(self):
         """The pods with a run that ended early. A pod may run twice: a killed containerd forgets an exit status."""
-        reported = self._verifier.reported
         return [
             name
             for name, tracked in self.pods.items()
-            if reported[name, "started"] > (reported[name, "finished"] if tracked.ending == "finishes" else 1)
+            if self._verifier.reported[name, "started"] > self._runs_accounted_for(name)
             if not (tracked.role == "low" and name in self.lost)
         ]
 
     def wrongly_deleted(self, faults):
-        """A Job that allows no failure deletes its own pod if a fault cuts the container's start short."""
+        """A Job that allows no failure deletes its own pod if a fault makes kubelet restart the container."""
         return [
             name
             for name, at in self.lost.items()
@@ -147,6 +146,14 @@ class Churn:
     def remove_static_pods(self):
         for name in self.pods:
             self._static_file(name).unlink(missing_ok=True)
+
+    def _runs_accounted_for(self, name):
+        """A Job that deletes its own pod stops the run that kubelet has just begun. `wrongly_deleted` judges that."""
+        tracked, reported = self.pods[name], self._verifier.reported
+        if tracked.ending != "finishes":
+            return 1
+        is_stopped_by_job = tracked.role == "last-try" and name in self.lost and reported[name, "stopped"] > 0
+        return reported[name, "finished"] + is_stopped_by_job
 
     def _choose(self, weights):
         return self._random.choices(list(weights), list(weights.values()))[0]
