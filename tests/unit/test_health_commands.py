@@ -38,6 +38,7 @@ def doctor(rig, **variables):
 
 def store_xids(rig, *xids, kinds):
     rig.start().set_rules(HealthRules(fatal_xids=frozenset({13})))
+    rig.hold(3)  # on an idle node the first fault closes all GPUs, and the later XIDs are missed
     rig.until_watched(*range(len(xids)))
     for minor, xid in enumerate(xids):
         control.xid(rig.sim, minor, xid)

@@ -37,6 +37,7 @@ def test_xid_119_ends_when_the_nvidia_driver_stops_asking_for_a_reset_and_a_prob
 
 def test_application_xids_are_counted_and_hardware_xids_take_their_gpu(rig):
     hardware = rig.create("h100:4").start()
+    rig.hold(0)  # on an idle node the first fault closes all GPUs, and the later XIDs are missed
     rig.until_watched(0, 1, 2, 3)
     harmless = (13, 31, 43, 69, 94)
     for xid in harmless:
