@@ -68,15 +68,24 @@ class Daemon:
             while self._machine_is_up():
                 for key, _ in self._selector.select(POLL_SECONDS):
                     if key.fileobj is self._listener:
-                        connection = self._listener.accept()[0]
-                        self._selector.register(connection, selectors.EVENT_READ, (connection, bytearray()))
-                    elif self._handle(*key.data):
+                        self._accept()
+                        break  # the other events may be of the connection that was dropped
+                    if self._handle(*key.data):
                         return
         finally:
             self._record.remove()
             self._pid_file.unlink(missing_ok=True)
             self._listener.close()
             os.close(self._lock)
+
+    def _accept(self) -> None:
+        """Like the daemon of driver 550.163.01, it takes commands from the newest connection alone."""
+        for key in list(self._selector.get_map().values()):
+            if key.fileobj is not self._listener:
+                self._selector.unregister(key.fileobj)
+                key.data[0].close()
+        connection = self._listener.accept()[0]
+        self._selector.register(connection, selectors.EVENT_READ, (connection, bytearray()))
 
     def _machine_is_up(self) -> bool:
         try:

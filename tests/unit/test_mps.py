@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import signal
+import socket
 from dataclasses import replace
 from pathlib import Path
 
@@ -115,6 +116,34 @@ def test_a_daemon_that_drops_a_limit_is_not_handed_out(node):
     node.program.write_text(real.replace("@", '[ "$1" = - ] && shift\nexec "$python"', 1))
     with pytest.raises(TemporaryError, match="did not take the limit of 25% of threads"):
         node.ensure(MpsDaemon("a", (node.uuids[0],), 25))
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_commands_that_are_dropped_for_those_of_a_client_are_repeated(node, tmp_path, status):
+    """Both ends were seen with the program of driver 550.163.01."""
+    script = node.program.read_text()
+    drop_each_once = f"""[ $# = 0 ] && {{
+        commands=$(cat)
+        mkdir "{tmp_path}/$(echo "$commands" | cksum)" 2>/dev/null && exit {status}
+        echo "$commands" | "$0" -
+        exit
+    }}
+    [ "$1" = - ] && shift
+    exec "$python\""""
+    node.program.write_text(script.replace('exec "$python"', drop_each_once, 1))
+    node.ensure(MpsDaemon("a", (node.uuids[0],), 25, {node.uuids[0]: 900}))
+    served = control.show(node.root)["gpus"][0]["mps"]
+    assert (served["activeThreadPercentage"], list(served["pinnedMemoryLimitsMiB"].values())) == (25, [900])
+
+
+def test_the_simulated_daemon_drops_a_connection_for_a_newer_one(node, monkeypatch):
+    node.ensure(MpsDaemon("a", (node.uuids[0],)))
+    monkeypatch.chdir(node.folder / "daemons/a/pipe")  # a socket's path must be short
+    with socket.socket(socket.AF_UNIX) as older:
+        older.settimeout(PATIENCE)
+        older.connect("control")
+        assert node.threads("a") == "100.0"
+        assert older.recv(1) == b""
 
 
 def test_removal_needs_neither_a_supervisor_nor_disk_space(node, monkeypatch):

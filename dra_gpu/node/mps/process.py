@@ -24,6 +24,7 @@ from dra_gpu.node.mps.protocol import MpsDaemon
 
 CONTROL = "nvidia-cuda-mps-control"
 SERVER = "nvidia-cuda-mps-server"
+GET_THREADS = "get_default_active_thread_percentage"
 WORKSPACE_PREFIX = "dra-gpu-mps-"
 START_SECONDS = 30
 COMMAND_SECONDS = 10
@@ -67,7 +68,7 @@ class ControlProcess:
         command = [*map(str, launcher), str(self._program), *options]
         self._process = subprocess.Popen(command, env=self._env, stdin=subprocess.DEVNULL, start_new_session=True)
         deadline = time.monotonic() + START_SECONDS
-        while self.problem() or self._send("get_default_active_thread_percentage")[0]:
+        while self.problem() or self._send(GET_THREADS)[0]:
             if self._ended():
                 hint = " This NVIDIA driver may be too old for multiUser." if self._daemon.multi_user else ""
                 raise TemporaryError(f"{CONTROL} ended at once.{hint} Its message is in the log of the MPS pod.")
@@ -122,7 +123,7 @@ class ControlProcess:
         daemon = self._daemon
         if percentage := daemon.thread_percentage:
             self._ask(f"set_default_active_thread_percentage {percentage}")
-            answer = self._ask("get_default_active_thread_percentage")
+            answer = self._ask(GET_THREADS)
             _confirm(re.search(rf"^{percentage}(\.0*)?$", answer, re.MULTILINE), f"{percentage}% of threads", answer)
         # By position in CUDA_VISIBLE_DEVICES: driver 535 ignores a limit that names a UUID.
         for position, device in enumerate(daemon.devices):
@@ -136,10 +137,19 @@ class ControlProcess:
                 self._ask(f"shutdown_server {server} -f")
 
     def _ask(self, command: str) -> str:
-        status, answer = self._send(command)
-        if status:
-            raise TemporaryError(f"{CONTROL} failed at `{command}`: {answer[:200]!r}. See the log of the MPS pod.")
-        return answer
+        """The answer, followed by the thread percentage. `command` must be safe to repeat.
+
+        The daemon drops a connection for a newer one, which any client can open, and the program may then succeed
+        and print nothing. Some commands have no answer, so a second one shows that the first was carried out.
+        """
+        deadline = time.monotonic() + COMMAND_SECONDS
+        while True:
+            status, answer = self._send(f"{command}\n{GET_THREADS}")
+            if not status and re.search(r"^\d+(\.\d*)?$", answer, re.MULTILINE):
+                return answer
+            if self._ended() or time.monotonic() > deadline:
+                raise TemporaryError(f"{CONTROL} failed at `{command}`: {answer[:200]!r}. See the log of the MPS pod.")
+            time.sleep(POLL_SECONDS)
 
     def _send(self, command: str) -> tuple[int, str]:
         return run_program([self._program], COMMAND_SECONDS, self._env, f"{command}\n")
@@ -169,8 +179,9 @@ def remove_old_workspace(home: Path) -> None:
 
 def _confirm(accepted: object, limit: str, answer: str) -> None:
     if not accepted:
+        reported = answer.splitlines()[0][:200]
         raise TemporaryError(
-            f"{CONTROL} did not take the limit of {limit}; it reports {answer[:200]!r}. Update the NVIDIA driver, "
+            f"{CONTROL} did not take the limit of {limit}; it reports {reported!r}. Update the NVIDIA driver, "
             "or leave this limit out."
         )
 
