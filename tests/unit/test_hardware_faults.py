@@ -12,6 +12,7 @@ from dra_gpu.core.gpu.health import HealthRules
 from dra_gpu.core.gpu.inventory import Placement
 from dra_gpu.node.gpu.examination import confirm_reset, examine, stored_state
 from dra_gpu.sim import control
+from dra_gpu.sim.store import Store
 from tests.simulated_hardware import OPENS_ALL, OPENS_EACH, QUICK
 from tests.waiting import wait_for
 
@@ -32,6 +33,19 @@ def test_a_fatal_xid_costs_one_gpu_until_it_is_reset(rig, xid, kinds, version):
     control.reset(rig.sim, 1, patience=90)
     rig.until_faults({})
     rig.until_watched(0, 1)
+
+
+def test_a_contained_memory_error_in_the_middle_of_a_poll_is_no_fault(rig):
+    hardware = rig.create("h100:1").start()
+    rig.until_watched(0)
+    control.hang(rig.sim, call="nvmlDeviceGetMinorNumber", times=1)  # asked before the count of ECC errors
+    control.xid(rig.sim, 0, 13)
+    wait_for(lambda: not any(fault.times for fault in Store(rig.sim).node().faults), "the poll to begin")
+    control.xid(rig.sim, 0, 94)
+    control.clear_faults(rig.sim)
+    wait_for(lambda: (rig.uuids[0], 94) in hardware.xid_counts())
+    rig.until_watched(0)
+    assert [fault.kind for state in rig.seen for fault in state.faults] == []
 
 
 def test_a_reset_succeeds_on_a_driver_that_opens_every_gpu_or_none(rig):

@@ -70,10 +70,11 @@ class Board:
                     break
             return report
 
-    def report(self, *, always_send: bool) -> Report:
+    def report(self, *, always_send: bool, after_read: Callable[[], None] = lambda: None) -> Report:
         """Read the GPU and tell the parent."""
         with self.lock:
             report = self.read()
+            after_read()
             if always_send or self._needs_sending(report):
                 self._repeats = self._repeats + 1 if _failing(report) == _failing(self._last) else 1
                 self._last = report

@@ -72,22 +72,33 @@ class Watcher:
             polls += 1
             thorough = polls % POLLS_PER_THOROUGH_CHECK == 0
             if had_event or not self._board.is_unchanged(thorough=thorough):
-                self._drain()  # XIDs go first: the report may make the parent end this child
-                self._board.report(always_send=False)
+                had_event = self._report()
             # A switch of MIG mode can unbind the device, and its registration with it.
             if thorough and (self._events is None or self._mig_enabled != self._board.mig_enabled()):
                 self._unsubscribe()
                 self._subscribe()
-            had_event, due = False, self._next_poll()
+            due = time.monotonic() + DEBOUNCE_SECONDS if had_event else self._next_poll()
+
+    def _report(self) -> bool:
+        """Whether an event came during the read.
+
+        XIDs go first: the report may make the parent end this child, and ECC errors without their XID are a fault.
+        """
+        during: list[bool] = []
+        self._drain()  # the read may hang
+        self._board.report(always_send=False, after_read=lambda: during.append(self._drain()))
+        return any(during)
 
     def _next_poll(self) -> float:
         """All GPUs wake together: most of a poll's cost is that of waking up with cold caches."""
         return ((time.monotonic() + EARLY_SECONDS) // self._poll_seconds + 1) * self._poll_seconds
 
-    def _drain(self) -> None:
-        for _ in range(MAX_DRAINED_EVENTS):
+    def _drain(self) -> bool:
+        """Whether something happened."""
+        for drained in range(MAX_DRAINED_EVENTS):
             if not self._wait(0):
-                return
+                return drained > 0
+        return True
 
     def _wait(self, seconds: float) -> bool:
         """Whether something happened."""
